@@ -1,0 +1,3 @@
+//! Forte timed side by side with its peers.
+
+fn main() {}

@@ -1,0 +1,3 @@
+//! The `forte` command.
+
+fn main() {}

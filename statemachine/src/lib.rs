@@ -1,0 +1,1 @@
+//! Forte's statemachine.
