@@ -1,1 +1,5 @@
-//! Forte's statemachine.
+//! Jobs, ranks, nodes and gates as a pure fold of facts.
+
+mod ids;
+
+pub use ids::{Attempt, JobId, NodeName, Rank};
