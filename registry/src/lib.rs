@@ -1,1 +1,3 @@
 //! Forte's registry.
+
+pub mod net;
