@@ -1,3 +1,39 @@
-//! Forte's registry.
+//! A replicated log with keys, leases, triggers and subscriptions. It knows nothing of jobs.
+//!
+//! [`Registry`] is the way in. Each member folds the same log into the same state: the registry's
+//! own [`Store`], and one [`Projection`] of the user's. Both emit [`Event`]s into one gap-free
+//! sequence, which subscribers follow and history keeps.
+//!
+//! ```text
+//! propose, write ──▶ log ──▶ fold ──▶ state ──▶ view, store
+//!                              └────▶ events ──▶ subscribe, events_of, closed_jobs
+//! ```
 
+mod error;
+mod event;
+mod fold;
+mod handle;
+mod history;
+mod leadership;
+pub mod limits;
+mod member;
 pub mod net;
+mod projection;
+mod store;
+mod subscription;
+mod window;
+
+pub use self::{
+    error::{Error, Invalid, Rejection},
+    event::{Event, Header, Seq},
+    handle::Registry,
+    leadership::Leadership,
+    net::ServerId,
+    projection::{Apply, Caller, Projection},
+    store::{
+        Condition, Entry, Firing, Json, Key, Keys, Lease, LeaseId, Leases, Operation, Selector,
+        Store, TokenMode, Tokens, Trigger, TriggerSpec, Triggers, Txn, ValueFilter, When, Write,
+        Written,
+    },
+    subscription::{Filter, Subscription, Visibility},
+};

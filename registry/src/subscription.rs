@@ -1,0 +1,132 @@
+//! Subscriptions: a cursor into history, and a filter.
+//!
+//! Nothing is queued for a subscriber, so a slow one slows no one. It gets every event that passes
+//! its filter, once and in order, or an error that says why it cannot.
+
+use std::sync::{Arc, atomic::Ordering};
+
+use serde::Deserialize;
+use tokio::sync::watch;
+
+use crate::{Error, Event, Header, Invalid, Json, Selector, Seq, Tokens, history::History, limits};
+
+/// A test of what a subscriber is allowed to see.
+pub type Visibility = Arc<dyn Fn(&Header<'_>) -> bool + Send + Sync>;
+
+/// Which events a subscriber wants: those that pass every test given. The default passes all.
+#[derive(Clone, Default)]
+pub struct Filter {
+    /// Any of these types, such as `gate.opened`, or families of types, such as `gate`.
+    pub kinds: Vec<String>,
+    /// Events of this job.
+    pub job: Option<u64>,
+    /// Events about this node.
+    pub node: Option<String>,
+    /// Events about the key, gate or trigger of this name.
+    pub name: Option<String>,
+    /// Events about these keys. A deletion has no value, and passes any test of one.
+    pub keys: Option<Selector>,
+    /// What the subscriber is allowed to see.
+    pub visible: Option<Visibility>,
+}
+
+impl Filter {
+    fn admits_header(&self, event: &Event) -> bool {
+        if self.job.is_some() && self.job != event.job {
+            return false;
+        }
+        let header = event.header();
+        let is_of = |kind: &str| {
+            header
+                .kind
+                .strip_prefix(kind)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        let is_selected = |keys: &Selector| {
+            is_of("key") && header.name.is_some_and(|key| key.starts_with(&keys.prefix))
+        };
+        (self.kinds.is_empty() || self.kinds.iter().any(|kind| is_of(kind)))
+            && (self.node.is_none() || self.node.as_deref() == header.node)
+            && (self.name.is_none() || self.name.as_deref() == header.name)
+            && self.keys.as_ref().is_none_or(is_selected)
+            && self.visible.as_ref().is_none_or(|visible| visible(&header))
+    }
+
+    /// The costly half, which parses the event, and so runs with no lock held.
+    fn admits_body(&self, event: &Event) -> bool {
+        #[derive(Deserialize)]
+        struct Put {
+            value: Json,
+        }
+        #[derive(Deserialize)]
+        struct Labelled {
+            #[serde(default)]
+            tokens: Tokens,
+        }
+
+        let Some(keys) = &self.keys else { return true };
+        let tokens = || serde_json::from_slice(event.json()).map(|body: Labelled| body.tokens);
+        let value = || serde_json::from_slice(event.json()).map(|body: Put| body.value);
+        (keys.tokens.is_empty() || tokens().is_ok_and(|tokens| keys.admits_tokens(&tokens)))
+            && (keys.value.is_none() || value().map_or(true, |value| keys.admits_value(&value)))
+    }
+}
+
+/// A place in the sequence of events, from which to read on.
+pub struct Subscription {
+    history: Arc<History>,
+    changes: watch::Receiver<Seq>,
+    filter: Filter,
+    cursor: Seq,
+}
+
+impl Subscription {
+    pub(crate) fn new(history: Arc<History>, after: Seq, filter: Filter) -> Result<Self, Error> {
+        let subscribers = history.subscribers.fetch_add(1, Ordering::Relaxed) + 1;
+        let changes = history.changes.subscribe();
+        let subscription = Self { history, changes, filter, cursor: after };
+        Invalid::at_most(limits::SUBSCRIBERS, "subscribers on this server", subscribers)?;
+        subscription.filter.keys.as_ref().map_or(Ok(()), Selector::check)?;
+        subscription.check().map(|()| subscription)
+    }
+
+    /// The last event looked at. Resuming after it misses nothing, and it moves on even while no
+    /// event passes the filter, which keeps a quiet subscriber ahead of retention.
+    pub fn cursor(&self) -> Seq {
+        self.cursor
+    }
+
+    /// Waits for the next events, of which there is at least one. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Vec<Event>, Error> {
+        loop {
+            self.changes.mark_unchanged();
+            self.check()?;
+            let admits = |event: &Event| self.filter.admits_header(event);
+            let Some(mut stretch) = self.history.read_recent(self.cursor, admits) else { continue };
+            stretch.events.retain(|event| self.filter.admits_body(event));
+            self.cursor = stretch.through;
+            if !stretch.events.is_empty() {
+                return Ok(stretch.events);
+            }
+            if self.cursor < self.history.seq() {
+                tokio::task::yield_now().await;
+            } else {
+                // The sender lives in the history that this subscription holds.
+                let _ = self.changes.changed().await;
+            }
+        }
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        if self.history.cut_off.load(Ordering::Acquire) {
+            return Err(Error::CutOff);
+        }
+        self.history.check_kept(self.cursor)
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.history.subscribers.fetch_sub(1, Ordering::Relaxed);
+    }
+}
