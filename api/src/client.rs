@@ -1,0 +1,226 @@
+//! A typed client that fails over by itself.
+//!
+//! A request goes to the server that last answered, or to the leader if that server named it.
+//! When a server refuses the connection, drops it, falls silent or answers 503, the same request,
+//! under the same idempotency key, goes to the next one at once. The client pauses only after
+//! every server has failed in turn, and dials no endpoint but those that it was given.
+
+mod call;
+mod connection;
+mod server;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use forte_registry::net::{DialError, Dialer, Endpoint};
+use http::{HeaderMap, HeaderName, StatusCode};
+use hyper::body::Incoming;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep};
+
+pub use self::call::{Call, segment};
+use self::{connection::Connection, server::Server};
+use crate::ApiError;
+
+/// In a follower's replies: the leader's endpoint, which saves the client a hop.
+pub(crate) const LEADER: HeaderName = HeaderName::from_static("forte-leader");
+
+/// Marks the repeats of a write as one.
+pub(crate) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+
+/// How long a request keeps trying, unless the client or the call says otherwise.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+/// The longest pause between two rounds of all servers.
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+/// A cluster's or a standalone job's API. Clones share their connections.
+#[derive(Clone)]
+pub struct Client {
+    servers: Arc<[Server]>,
+    preferred: Arc<AtomicUsize>,
+    patience: Duration,
+}
+
+/// A request that did not succeed.
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    /// A server answered with an error.
+    #[error(transparent)]
+    Refused(#[from] ApiError),
+    /// Every server failed for as long as the client's patience lasted. A write may have happened.
+    #[error("no server can answer ({0}); check that most of the cluster's servers are up")]
+    Unavailable(Box<ClientError>),
+    /// A server could not be dialled.
+    #[error(transparent)]
+    Dial(#[from] DialError),
+    /// A connection ended before its reply did.
+    #[error("the connection was lost: {0}")]
+    Lost(#[from] hyper::Error),
+    /// A server is frozen or out of reach.
+    #[error("{0} does not answer")]
+    Silent(Endpoint),
+    /// The client was given no endpoint.
+    #[error("no server's endpoint was given")]
+    NoEndpoints,
+    /// The token or a name cannot be put in a request.
+    #[error("the request cannot be written in HTTP: {0}")]
+    Http(#[from] http::Error),
+    /// A filter cannot be put in a query string.
+    #[error("the query cannot be written: {0}")]
+    Query(#[from] serde_urlencoded::ser::Error),
+    /// A body is not the JSON that this version expects.
+    #[error("unexpected JSON ({0}); check that the endpoint is a Forte server of this version")]
+    Json(#[from] serde_json::Error),
+}
+
+impl ClientError {
+    /// The server's error code, if a server refused.
+    pub fn code(&self) -> Option<&str> {
+        match self {
+            Self::Refused(error) => Some(&error.code),
+            _ => None,
+        }
+    }
+
+    /// Whether another server, or the same one later, may do better.
+    pub fn is_transient(&self) -> bool {
+        match self {
+            Self::Refused(error) => error.status == StatusCode::SERVICE_UNAVAILABLE,
+            Self::Dial(error) => error.is_transient(),
+            Self::Unavailable(_) | Self::Lost(_) | Self::Silent(_) => true,
+            Self::NoEndpoints | Self::Http(_) | Self::Query(_) | Self::Json(_) => false,
+        }
+    }
+}
+
+impl Client {
+    /// A client of the servers at `endpoints`, with the dialer's token. Connects on first use.
+    pub fn new(endpoints: impl IntoIterator<Item = Endpoint>, dialer: Dialer) -> Self {
+        let servers = endpoints.into_iter().map(|at| Server::new(at, dialer.clone())).collect();
+        Self { servers, preferred: Arc::default(), patience: PATIENCE }
+    }
+
+    /// Keeps trying for this long after a request first fails; 15 s by default. With zero, each
+    /// server is tried once. With [`Duration::MAX`], a request outlasts any outage.
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// The servers that this client knows.
+    pub fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.servers.iter().map(Server::endpoint)
+    }
+
+    /// Makes a request whose reply is JSON.
+    pub async fn call<T: DeserializeOwned>(&self, call: Call) -> Result<T, ClientError> {
+        Ok(serde_json::from_slice(&self.fetch(call).await?)?)
+    }
+
+    /// Makes a request and reads its whole reply.
+    pub async fn fetch(&self, call: Call) -> Result<Bytes, ClientError> {
+        let (_, (headers, body)) = self.retry(&call, |server| server.fetch(&call)).await?;
+        self.follow_hint(&headers);
+        Ok(body)
+    }
+
+    /// Makes a request whose reply is read as it comes. Only the opening is retried: after a
+    /// transient error in mid-stream, open again from where the reader has got to.
+    pub async fn open(&self, call: Call) -> Result<Download, ClientError> {
+        let (index, (connection, reply)) = self.retry(&call, |server| server.open(&call)).await?;
+        let (head, body) = reply.into_parts();
+        Ok(Download { client: self.clone(), index, connection, headers: head.headers, body })
+    }
+
+    /// Runs `attempt` on one server after another, and says which one succeeded.
+    async fn retry<'a, T, F: Future<Output = Result<T, ClientError>>>(
+        &'a self,
+        call: &Call,
+        attempt: impl Fn(&'a Server) -> F,
+    ) -> Result<(usize, T), ClientError> {
+        let patience = if call.patient { Duration::MAX } else { self.patience };
+        let mut index = self.preferred.load(Relaxed);
+        let mut failing_since = None;
+        let mut failures = 0;
+        loop {
+            let server = self.servers.get(index).ok_or(ClientError::NoEndpoints)?;
+            let round = failures / self.servers.len();
+            let error = match server.unless_silent(round, attempt(server)).await {
+                Ok(reply) => return Ok((index, reply)),
+                Err(error) if error.is_transient() => error,
+                Err(error) => return Err(error),
+            };
+            tracing::debug!(%error, "trying the next server");
+            index = self.leave(index);
+            failures += 1;
+            let since = *failing_since.get_or_insert_with(Instant::now);
+            if failures % self.servers.len() == 0 {
+                if since.elapsed() >= patience {
+                    return Err(ClientError::Unavailable(Box::new(error)));
+                }
+                sleep(doubled(Duration::from_millis(1), round, LONGEST_PAUSE)).await;
+            }
+        }
+    }
+
+    /// Turns away from a server that has failed, and returns the next one.
+    fn leave(&self, index: usize) -> usize {
+        self.servers[index].shun();
+        let next = (index + 1) % self.servers.len();
+        // If this fails, another request has already found a better server.
+        let _ = self.preferred.compare_exchange(index, next, Relaxed, Relaxed);
+        next
+    }
+
+    fn follow_hint(&self, headers: &HeaderMap) {
+        let leader = headers.get(LEADER).and_then(|hint| hint.to_str().ok()?.parse().ok());
+        let Some(leader) = leader else { return };
+        let usable = |server: &Server| *server.endpoint() == leader && !server.is_shunned();
+        if let Some(index) = self.servers.iter().position(usable) {
+            self.preferred.store(index, Relaxed);
+        }
+    }
+}
+
+/// `first`, doubled `times` times, but no more than `limit`.
+fn doubled(first: Duration, times: usize, limit: Duration) -> Duration {
+    (first * (1 << times.min(16))).min(limit)
+}
+
+/// A reply that is still arriving.
+pub struct Download {
+    client: Client,
+    index: usize,
+    connection: Connection,
+    headers: HeaderMap,
+    body: Incoming,
+}
+
+impl Download {
+    /// The reply's headers.
+    pub fn headers(&self) -> &HeaderMap {
+        &self.headers
+    }
+
+    /// The next bytes, or `None` at the reply's proper end. Fails if the server dies or falls
+    /// silent, and waits for ever on one that merely has nothing to say. Cancel-safe.
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>, ClientError> {
+        let server = &self.client.servers[self.index];
+        // Streams are idle most of the time, and there may be thousands: check on them slowly.
+        let chunk = server.unless_silent(usize::MAX, self.connection.chunk(&mut self.body)).await;
+        chunk.inspect_err(|_| self.abandon())
+    }
+
+    /// Has the next request go to another server.
+    pub(crate) fn abandon(&self) {
+        self.client.leave(self.index);
+    }
+}
