@@ -1,3 +1,12 @@
-//! The `forte` command.
+//! The `forte` command: wiring and presentation.
 
-fn main() {}
+mod command;
+mod context;
+mod error;
+mod table;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    command::main(std::env::args_os().collect())
+}

@@ -1,3 +1,41 @@
-//! Forte timed side by side with its peers.
+//! Forte timed side by side with its peers. Each comparison prints a Markdown table.
+//!
+//! `cargo build --release --workspace && target/release/forte-benches all`
 
-fn main() {}
+pub mod harness;
+
+use std::process::ExitCode;
+
+use clap::{Parser, builder::PossibleValuesParser};
+
+use crate::harness::{Bench, Result};
+
+type Comparison = fn(&Bench) -> Result<()>;
+
+const COMPARISONS: &[(&str, Comparison)] = &[];
+
+/// Time Forte side by side with its peers.
+#[derive(Parser)]
+struct Cli {
+    /// What to compare
+    #[arg(required = true, value_parser = PossibleValuesParser::new(
+        COMPARISONS.iter().map(|(name, _)| *name).chain(["all"])
+    ))]
+    comparisons: Vec<String>,
+    #[command(flatten)]
+    bench: Bench,
+}
+
+fn main() -> ExitCode {
+    let Cli { comparisons, bench } = Cli::parse();
+    let mut status = ExitCode::SUCCESS;
+    for (name, compare) in COMPARISONS {
+        if comparisons.iter().any(|chosen| chosen == name || chosen == "all")
+            && let Err(error) = compare(&bench)
+        {
+            eprintln!("{name}: {error}");
+            status = ExitCode::FAILURE;
+        }
+    }
+    status
+}

@@ -1,0 +1,65 @@
+//! Why a command failed, and the exit status that says so.
+
+use std::{fmt::Display, io, process::ExitCode};
+
+use serde_json::json;
+
+use crate::table::plain_lines;
+
+/// Bad usage or input.
+pub const USAGE: u8 = 2;
+/// Forte's own failure.
+pub const OWN_FAILURE: u8 = 125;
+/// What a shell reports for a process that SIGPIPE ended.
+const READER_GONE: u8 = 141;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A command's failure. Each message names the cause and, where it can, what to try.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "no cluster is selected; give --cluster DIR or set FORTE_CLUSTER \
+         (`forte cluster up DIR` starts one)"
+    )]
+    NoCluster,
+    #[error("cannot write the output: {0}")]
+    Output(io::Error),
+    #[error("cannot {action}: {source}")]
+    Io { action: String, source: io::Error },
+}
+
+impl Error {
+    /// For `map_err`: the failure of an action such as `"read hosts.txt"`.
+    pub fn io<E: Into<io::Error>>(action: impl Display) -> impl FnOnce(E) -> Self {
+        move |source| Self::Io { action: action.to_string(), source: source.into() }
+    }
+
+    /// The code in the JSON error object, and the exit status.
+    fn class(&self) -> (&str, u8) {
+        match self {
+            Self::NoCluster => ("no-cluster", USAGE),
+            Self::Output(_) | Self::Io { .. } => ("io", OWN_FAILURE),
+        }
+    }
+
+    /// Tells the user, as the API's error object on stdout if `json`, and gives the exit status.
+    pub fn report(&self, json: bool) -> ExitCode {
+        if matches!(self, Self::Output(cause) if cause.kind() == io::ErrorKind::BrokenPipe) {
+            return READER_GONE.into();
+        }
+        let (code, status) = self.class();
+        let object = || json!({"error": {"code": code, "message": self.to_string()}});
+        if !json || crate::context::print(format_args!("{}\n", object())).is_err() {
+            say(self);
+        }
+        status.into()
+    }
+}
+
+/// Writes one of Forte's own messages to stderr, in one piece and free of terminal escapes.
+pub fn say(message: impl Display) {
+    let text = format!("forte: {}\n", plain_lines(&message.to_string()));
+    // With stderr gone there is nobody left to tell.
+    let _ = io::Write::write_all(&mut io::stderr(), text.as_bytes());
+}
