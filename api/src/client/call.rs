@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, header};
+use http::{HeaderName, HeaderValue, Method, Request, header};
 use http_body_util::Full;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
@@ -26,13 +26,14 @@ pub struct Call {
     target: String,
     body: Bytes,
     key: Option<Uuid>,
+    header: Option<(HeaderName, HeaderValue)>,
     pub(super) patient: bool,
 }
 
 impl Call {
     fn new(method: Method, path: impl Into<String>) -> Self {
         let key = (method != Method::GET).then(Uuid::new_v4);
-        Self { method, target: path.into(), body: Bytes::new(), key, patient: false }
+        Self { method, target: path.into(), body: Bytes::new(), key, header: None, patient: false }
     }
 
     /// A `GET` of `path`, whose names are escaped with [`segment`].
@@ -75,6 +76,10 @@ impl Call {
         Self { body: body.into(), ..self }
     }
 
+    pub(crate) fn header(self, name: HeaderName, value: HeaderValue) -> Self {
+        Self { header: Some((name, value)), ..self }
+    }
+
     /// Never gives up, however long the servers are away.
     pub fn patient(self) -> Self {
         Self { patient: true, ..self }
@@ -96,6 +101,9 @@ impl Call {
             .uri(&self.target)
             .header(header::HOST, value(host)?)
             .header(header::AUTHORIZATION, value(authorization)?);
+        if let Some((name, value)) = &self.header {
+            request = request.header(name, value);
+        }
         if let Some(key) = self.key {
             let mut text = Uuid::encode_buffer();
             request = request.header(IDEMPOTENCY_KEY, &*key.simple().encode_lower(&mut text));
