@@ -2,9 +2,10 @@
 
 use std::{fmt::Display, io, process::ExitCode};
 
+use forte_api::ClientError;
 use serde_json::json;
 
-use crate::table::plain_lines;
+use crate::{access::AccessError, table::plain_lines};
 
 /// Bad usage or input.
 pub const USAGE: u8 = 2;
@@ -23,6 +24,10 @@ pub enum Error {
          (`forte cluster up DIR` starts one)"
     )]
     NoCluster,
+    #[error(transparent)]
+    Access(#[from] AccessError),
+    #[error(transparent)]
+    Client(#[from] ClientError),
     #[error("cannot write the output: {0}")]
     Output(io::Error),
     #[error("cannot {action}: {source}")]
@@ -38,7 +43,11 @@ impl Error {
     /// The code in the JSON error object, and the exit status.
     fn class(&self) -> (&str, u8) {
         match self {
-            Self::NoCluster => ("no-cluster", USAGE),
+            Self::NoCluster | Self::Access(_) => ("no-cluster", USAGE),
+            Self::Client(ClientError::Refused(error)) => {
+                (&error.code, if error.status.is_client_error() { USAGE } else { OWN_FAILURE })
+            }
+            Self::Client(_) => ("unavailable", OWN_FAILURE),
             Self::Output(_) | Self::Io { .. } => ("io", OWN_FAILURE),
         }
     }

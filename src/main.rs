@@ -1,5 +1,6 @@
 //! The `forte` command: wiring and presentation.
 
+mod access;
 mod command;
 mod context;
 mod error;
