@@ -1,1 +1,4 @@
 //! Forte's launcher.
+
+pub mod node;
+pub mod output;
