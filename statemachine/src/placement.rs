@@ -1,0 +1,163 @@
+//! Which node, CPUs and devices each rank gets.
+//!
+//! [`place`] is a pure function of a request and of the nodes' specs and usage. It follows
+//! Open MPI 5 where that runs a job, and Open MPI 4 where only that one does. Its result is
+//! logged, so a change here never alters the meaning of an old log.
+//!
+//! No result passes a node's `max_slots` or gives a device out twice. Slots are passed only
+//! when oversubscribing, and another job's bound CPUs are used only when overloading.
+
+mod binding;
+mod board;
+mod error;
+mod layout;
+mod listed;
+mod mappers;
+mod node;
+mod plan;
+mod policy;
+mod pool;
+mod ranking;
+mod resilient;
+mod rules;
+mod share;
+mod sizing;
+mod slot_list;
+mod text;
+mod topology;
+
+pub use error::PlacementError;
+pub use node::{GPU, NodeSpec, Usage};
+pub use plan::{AppPlan, DeclaredNode, Host, Mapper, Plan, Policy, RankEntry};
+pub use policy::{BindTo, MapBy, PolicyError, RankBy};
+pub use resilient::{Relocation, relocate, replace};
+pub use share::{NodeShare, Placement};
+pub use slot_list::SlotList;
+pub use topology::{Level, MAX_CPUS, Topology};
+
+use self::{
+    board::Board,
+    mappers::Task,
+    pool::Pool,
+    rules::{Fit, Rules},
+    sizing::Program,
+};
+use crate::NodeName;
+
+/// The most ranks that a job may have.
+pub const MAX_RANKS: u32 = 1 << 22;
+
+/// A job to place.
+#[derive(Clone, Debug)]
+pub struct Request<'a> {
+    /// Its hosts and options.
+    pub plan: &'a Plan,
+    /// Each program's number of ranks, if it was given, and its own hosts and options.
+    pub apps: Vec<(Option<u32>, &'a AppPlan)>,
+    /// The node to start from: where the mapping of the job's parent stopped.
+    pub bookmark: Option<&'a NodeName>,
+}
+
+/// A node that ranks may be placed on.
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate<'a> {
+    /// What it offers.
+    pub spec: &'a NodeSpec,
+    /// What other jobs hold there.
+    pub usage: &'a Usage,
+}
+
+/// Maps, numbers and binds a job's ranks. Without a host list, `nodes` are tried in order.
+pub fn place(request: &Request, nodes: &[Candidate]) -> Result<Placement, PlacementError> {
+    let apps: Vec<&AppPlan> = request.apps.iter().map(|&(_, app)| app).collect();
+    let pool = Pool::new(request.plan, &apps, nodes);
+    let programs = (request.apps.iter())
+        .map(|&(procs, app)| prepare(&pool, procs, app, request.bookmark))
+        .collect::<Result<Vec<_>, _>>()?;
+    map_job(&pool, &programs, Fit::Strict).or_else(|error| match error {
+        PlacementError::NotEnoughCpus { .. } | PlacementError::PprExceeded { .. } => {
+            map_job(&pool, &programs, Fit::Loose)
+        }
+        _ => Err(error),
+    })
+}
+
+fn prepare<'a>(
+    pool: &Pool<'a>,
+    procs: Option<u32>,
+    app: &'a AppPlan,
+    bookmark: Option<&NodeName>,
+) -> Result<Program<'a>, PlacementError> {
+    let policy = pool.plan.policy_of(app);
+    let counts = [
+        (policy.per_resource, "the number of ranks per resource"),
+        (policy.cpus_per_rank, "the number of CPUs per rank"),
+        (policy.stride, "the stride"),
+    ];
+    if let Some((_, what)) = counts.into_iter().find(|&(count, _)| count == Some(0)) {
+        return Err(PlacementError::Zero(what));
+    }
+    let mapper = rules::choose_mapper(pool.plan, policy)?;
+    let hosts = pool.plan.hosts_of(app);
+    hosts.iter().try_for_each(|host| pool.require(&host.name).map(drop))?;
+    let mut nodes = pool.listed(hosts);
+    if nodes.is_empty() {
+        return Err(PlacementError::NoHosts);
+    }
+    if let Some(start) =
+        bookmark.and_then(|name| nodes.iter().position(|&at| pool.name(at) == name))
+    {
+        nodes.rotate_left(start);
+    }
+    let sequence =
+        if mapper == Mapper::Sequential { listed::sequence(pool, app)? } else { Vec::new() };
+    Ok(Program { procs, app, mapper, nodes, sequence })
+}
+
+fn map_job<'a>(
+    pool: &'a Pool<'a>,
+    programs: &[Program<'a>],
+    fit: Fit,
+) -> Result<Placement, PlacementError> {
+    let plan = pool.plan;
+    let mut board = Board::new(pool);
+    let app_sizes = sizing::sizes(&mut board, programs)?;
+    let job_size = app_sizes.iter().sum();
+    let rankfile = listed::by_rank(&plan.rankfile)?;
+    // Programs without hosts of their own read on in the job's sequence.
+    let mut entries_read = 0;
+    for (program, &size) in programs.iter().zip(&app_sizes) {
+        let Program { app, mapper, nodes, sequence, .. } = program;
+        let rules = Rules::new(plan, plan.policy_of(app), *mapper, job_size, fit)?;
+        let first = board.next_rank;
+        let (hosts, ranks) = (plan.hosts_of(app), first..first + size);
+        let mut task = Task { board: &mut board, rules: &rules, hosts, nodes, ranks };
+        if !matches!(mapper, Mapper::Sequential | Mapper::Rankfile) {
+            sizing::check_room(&task)?;
+        }
+        match mapper {
+            Mapper::RoundRobin => mappers::round_robin(&mut task)?,
+            Mapper::PerResource => mappers::per_resource(&mut task)?,
+            Mapper::Balanced => mappers::balanced(&mut task)?,
+            Mapper::Resilient => resilient::spread(&mut task)?,
+            Mapper::Rankfile => listed::rankfile(&mut task, &rankfile)?,
+            Mapper::Sequential if app.hosts.is_empty() => {
+                listed::sequential(&mut task, &sequence[entries_read..])?;
+                entries_read += size as usize;
+            }
+            Mapper::Sequential => listed::sequential(&mut task, sequence)?,
+        }
+        if !task.is_done() {
+            return Err(PlacementError::NotEnoughCpus { needed: size, bound: task.mapped() });
+        }
+        if let Some(rank_by) = rules.rank_by {
+            ranking::number(&mut board, first, rank_by, &rules);
+        }
+    }
+    Ok(Placement {
+        mapper: programs.first().map(|program| program.mapper).unwrap_or_default(),
+        app_sizes,
+        bookmark: board.last_node.map(|node| pool.name(node).clone()),
+        shares: board.into_shares(),
+    })
+}

@@ -1,0 +1,111 @@
+//! Choosing CPUs for the ranks of one job on one node.
+//!
+//! A rank claims the first free CPU of the object that it is mapped to, and is bound to
+//! the object around that CPU. So an object takes as many ranks as it has CPUs.
+
+use std::rc::Rc;
+
+use super::{
+    Level,
+    layout::{Layout, Object},
+    rules::{Fit, Rules},
+};
+use crate::CpuSet;
+
+pub(super) struct Cpus {
+    pub layout: Rc<Layout>,
+    /// By thread: whether a rank of this job or another has claimed it.
+    claimed: Vec<bool>,
+    /// What other jobs are bound to.
+    held: CpuSet,
+}
+
+pub(super) struct Claim {
+    /// The first thread claimed.
+    pub thread: u32,
+    pub cpus: Rc<CpuSet>,
+}
+
+impl Cpus {
+    pub fn new(layout: Rc<Layout>, held: &CpuSet) -> Self {
+        let threads = layout.objects(Level::Hwthread);
+        let claimed = threads.iter().map(|thread| !thread.cpus.is_disjoint(held)).collect();
+        Self { layout, claimed, held: held.clone() }
+    }
+
+    /// Claims CPUs within `object` for one rank.
+    pub fn claim(&mut self, object: &Object, level: Level, rules: &Rules) -> Option<Claim> {
+        let layout = Rc::clone(&self.layout);
+        if rules.policy.cpus_per_rank.is_some_and(|width| width > 1) {
+            let within_package = rules.fit == Fit::Strict && rules.level() == Level::Board;
+            let mut scopes = match within_package {
+                true => layout.objects(Level::Package).iter(),
+                false => std::slice::from_ref(object).iter(),
+            };
+            return scopes.find_map(|scope| {
+                let units = layout.inside(scope, rules.unit).map(|unit| &unit.threads[..]);
+                self.claim_several(&units.collect::<Vec<_>>(), rules)
+            });
+        }
+        let unit = layout.inside(object, rules.unit).find(|unit| self.is_free(&unit.threads))?;
+        self.mark(&unit.threads, true);
+        let cpus = &layout.around(unit.threads[0], level).cpus;
+        let cpus = match cpus.is_disjoint(&self.held) {
+            true => Rc::clone(cpus),
+            false => Rc::new(cpus.difference(&self.held)),
+        };
+        Some(Claim { thread: unit.threads[0], cpus })
+    }
+
+    /// Claims CPUs for one rank from the units of a CPU list.
+    pub fn claim_listed(&mut self, units: &[Vec<u32>], rules: &Rules) -> Option<Claim> {
+        let policy = rules.policy;
+        if policy.ordered || policy.cpus_per_rank.is_some() {
+            return self.claim_several(&units.iter().map(Vec::as_slice).collect::<Vec<_>>(), rules);
+        }
+        let whole = self.exactly(&units.concat())?;
+        match units.iter().find(|unit| self.is_free(unit)) {
+            Some(unit) => self.mark(unit, true),
+            None if rules.fit == Fit::Loose => {}
+            None => return None,
+        }
+        Some(whole)
+    }
+
+    /// Claims `threads`, even if ranks of this job have them.
+    pub fn claim_exactly(&mut self, threads: &[u32]) -> Option<Claim> {
+        self.exactly(threads).inspect(|_| self.mark(threads, true))
+    }
+
+    /// Lets `threads` be claimed again, for a job that allows overloading.
+    pub fn reopen(&mut self, threads: &[u32]) {
+        self.mark(threads, false);
+        if !self.held.is_empty() {
+            self.held.subtract(&self.layout.cpus(threads));
+        }
+    }
+
+    fn exactly(&self, threads: &[u32]) -> Option<Claim> {
+        let cpus = Some(self.layout.cpus(threads)).filter(|cpus| cpus.is_disjoint(&self.held))?;
+        Some(Claim { thread: *threads.first()?, cpus: Rc::new(cpus) })
+    }
+
+    fn claim_several(&mut self, units: &[&[u32]], rules: &Rules) -> Option<Claim> {
+        let width = rules.policy.cpus_per_rank.unwrap_or(1) as usize;
+        let stride = rules.policy.stride.unwrap_or(1) as usize;
+        let chosen = (0..units.len()).filter(|&at| self.is_free(units[at])).find_map(|first| {
+            let steps = units[first..].iter().step_by(stride).copied();
+            let free: Vec<_> = steps.filter(|unit| self.is_free(unit)).take(width).collect();
+            (free.len() == width).then_some(free)
+        })?;
+        self.claim_exactly(&chosen.concat())
+    }
+
+    fn is_free(&self, threads: &[u32]) -> bool {
+        threads.iter().all(|&thread| !self.claimed[thread as usize])
+    }
+
+    fn mark(&mut self, threads: &[u32], claimed: bool) {
+        threads.iter().for_each(|&thread| self.claimed[thread as usize] = claimed);
+    }
+}

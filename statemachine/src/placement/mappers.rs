@@ -1,0 +1,180 @@
+//! The mappers that deal ranks out by a rule: round robin, per resource and balanced.
+
+use super::{
+    Host, MapBy, PlacementError,
+    board::{Board, Limit, Spot},
+    rules::Rules,
+};
+
+/// One program, to be mapped.
+pub(super) struct Task<'t, 'a> {
+    pub board: &'t mut Board<'a>,
+    pub rules: &'t Rules<'a>,
+    /// The host entries that hold for it, as written.
+    pub hosts: &'a [Host],
+    /// The nodes that it may use, in the order to try them.
+    pub nodes: &'t [usize],
+    /// Its first rank, and one past its last.
+    pub ranks: std::ops::Range<u32>,
+}
+
+/// A node's place in a cycle over its objects.
+struct Cycle {
+    node: usize,
+    next: usize,
+}
+
+type Outcome<T = ()> = Result<T, PlacementError>;
+
+impl Task<'_, '_> {
+    pub fn is_done(&self) -> bool {
+        self.board.next_rank >= self.ranks.end
+    }
+
+    pub fn size(&self) -> u32 {
+        self.ranks.end - self.ranks.start
+    }
+
+    pub fn mapped(&self) -> u32 {
+        self.board.next_rank - self.ranks.start
+    }
+
+    pub fn seat(&mut self, node: usize, spot: Spot, limit: Limit) -> Outcome<bool> {
+        Ok(!self.is_done() && self.board.seat(node, spot, limit, self.rules)?)
+    }
+
+    /// Puts a rank on the node's next object that has a free CPU, or else overloads one.
+    fn seat_in_cycle(&mut self, cycle: &mut Cycle, limit: Limit) -> Outcome<bool> {
+        if self.is_done() || self.board.capacity(cycle.node, limit, self.rules) == 0 {
+            return Ok(false);
+        }
+        let objects = self.board.objects(cycle.node, self.rules);
+        let spots: [fn(usize) -> Spot<'static>; 2] = [Spot::Free, Spot::Any];
+        for spot in &spots[usize::from(objects == 1)..] {
+            for _ in 0..objects {
+                let object = cycle.next % objects;
+                cycle.next = object + 1;
+                if self.seat(cycle.node, spot(object), limit)? {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Gives each of `takers` a turn, again and again, dropping those that take nothing.
+    pub fn in_turns<T>(
+        &mut self,
+        takers: impl IntoIterator<Item = T>,
+        mut turn: impl FnMut(&mut Self, &mut T) -> Outcome<bool>,
+    ) -> Outcome {
+        let mut again = std::collections::VecDeque::new();
+        let mut takers = takers.into_iter().fuse();
+        while !self.is_done()
+            && let Some(mut taker) = takers.next().or_else(|| again.pop_front())
+        {
+            if turn(self, &mut taker)? {
+                again.push_back(taker);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills each node's slots, then spreads what is left evenly, earlier nodes first.
+    pub fn fill_nodes(&mut self) -> Outcome {
+        let mut cycles = Vec::new();
+        for &node in self.nodes {
+            let mut cycle = Cycle { node, next: 0 };
+            while self.seat_in_cycle(&mut cycle, Limit::Slots)? {}
+            if self.is_done() {
+                return Ok(());
+            }
+            cycles.push(cycle);
+        }
+        self.in_turns(cycles, |task, cycle| task.seat_in_cycle(cycle, Limit::Oversubscribed))
+    }
+
+    /// Gives the nodes one rank each in turn.
+    fn deal_to_nodes(&mut self, limit: Limit) -> Outcome {
+        self.in_turns(self.nodes, |task, &mut &node| task.seat(node, Spot::Any(0), limit))
+    }
+
+    /// Gives every object of every node one rank in turn.
+    fn deal_to_objects(&mut self, limit: Limit) -> Outcome {
+        self.in_turns(self.nodes, |task, &mut &node| {
+            let before = task.mapped();
+            if task.board.capacity(node, limit, task.rules) > 0 {
+                for object in 0..task.board.objects(node, task.rules) {
+                    task.seat(node, Spot::Any(object), limit)?;
+                }
+            }
+            Ok(task.mapped() > before)
+        })
+    }
+
+    /// Gives the host entries a block of ranks each in turn.
+    fn deal_blocks(&mut self) -> Outcome {
+        let pool = self.board.pool;
+        let mut blocks: Vec<(usize, u32)> = match self.hosts {
+            [] => self.nodes.iter().map(|&node| (node, pool.slots(node))).collect(),
+            hosts => (hosts.iter())
+                .filter_map(|host| Some((pool.find(&host.name)?, host.slots.unwrap_or(1))))
+                .collect(),
+        };
+        blocks.retain(|&(node, _)| !pool.is_excluded(node));
+        self.in_turns(blocks, |task, &mut (node, slots)| {
+            for _ in 0..task.rules.policy.per_resource.unwrap_or(slots) {
+                if !task.seat(node, Spot::Any(0), Limit::Oversubscribed)? {
+                    return Ok(false);
+                }
+            }
+            Ok(slots > 0)
+        })
+    }
+}
+
+pub(super) fn round_robin(task: &mut Task) -> Outcome {
+    match task.rules.map_by {
+        MapBy::Node => task.deal_to_nodes(Limit::Oversubscribed),
+        MapBy::Block => task.deal_blocks(),
+        MapBy::Object(_) if task.rules.policy.span => task.deal_to_objects(Limit::Oversubscribed),
+        MapBy::Object(_) | MapBy::Slot => task.fill_nodes(),
+    }
+}
+
+pub(super) fn balanced(task: &mut Task) -> Outcome {
+    task.deal_to_nodes(Limit::Slots)?;
+    task.deal_to_nodes(Limit::Oversubscribed)
+}
+
+pub(super) fn per_resource(task: &mut Task) -> Outcome {
+    let count = task.rules.policy.per_resource.unwrap_or(1);
+    for &node in task.nodes {
+        let left = task.size() - task.mapped();
+        let capacity = task.board.capacity(node, Limit::Oversubscribed, task.rules);
+        if left == 0 {
+            break;
+        } else if capacity == 0 {
+            continue;
+        }
+        let objects = task.board.objects(node, task.rules);
+        // Rather wait for a node that other jobs use than give it less than its count.
+        let busy = task.board.pool.nodes[node].usage.slots > 0;
+        if busy && capacity < count.saturating_mul(objects as u32).min(left) {
+            continue;
+        }
+        for object in 0..objects {
+            for _ in 0..count {
+                if !task.seat(node, Spot::Any(object), Limit::Oversubscribed)? {
+                    break;
+                }
+            }
+        }
+    }
+    match task.is_done() {
+        true => Ok(()),
+        false => {
+            Err(PlacementError::PprExceeded { count, needed: task.size(), room: task.mapped() })
+        }
+    }
+}
