@@ -3,6 +3,7 @@
 //! `cargo build --release --workspace && target/release/forte-benches all`
 
 pub mod harness;
+mod launch;
 
 use std::process::ExitCode;
 
@@ -12,7 +13,10 @@ use crate::harness::{Bench, Result};
 
 type Comparison = fn(&Bench) -> Result<()>;
 
-const COMPARISONS: &[(&str, Comparison)] = &[];
+const COMPARISONS: &[(&str, Comparison)] = &[
+    // In the order in which `all` runs them.
+    ("launch", launch::compare),
+];
 
 /// Time Forte side by side with its peers.
 #[derive(Parser)]
