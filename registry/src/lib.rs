@@ -37,3 +37,4 @@ pub use self::{
     },
     subscription::{Filter, Subscription, Visibility},
 };
+pub mod segment;
