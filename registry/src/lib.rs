@@ -18,6 +18,7 @@ mod leadership;
 pub mod limits;
 mod member;
 pub mod net;
+pub mod raft;
 mod projection;
 mod store;
 mod subscription;

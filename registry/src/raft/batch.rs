@@ -1,0 +1,117 @@
+//! Gathers concurrent proposals into one log entry, and concurrent reads into one round.
+//!
+//! One batch is under way at a time. The next holds whatever arrived meanwhile, so a lone caller
+//! waits for nobody, and the cost of a round is shared as widely as the load allows.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, timeout_at},
+};
+
+use super::{
+    Error,
+    peer::message::{Request, Response},
+    server::Server,
+    types::{Commands, OVERHEAD_BYTES},
+};
+
+/// The largest command that a replica takes.
+pub const MAX_COMMAND_BYTES: usize = 64 << 20;
+
+/// A batch of this size takes no further commands.
+const BATCH_BYTES: usize = 512 << 10;
+
+/// Further callers wait for a place, with their deadlines running.
+const QUEUED: usize = 4096;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Proposals,
+    Reads,
+}
+
+pub struct Batcher {
+    queue: mpsc::Sender<Waiter>,
+    patience: Duration,
+}
+
+struct Waiter {
+    command: Bytes,
+    deadline: Instant,
+    done: oneshot::Sender<Result<(), Error>>,
+}
+
+impl Batcher {
+    /// Starts a task that ends when the replica stops.
+    pub fn spawn(server: Arc<Server>, kind: Kind) -> Self {
+        let (queue, waiters) = mpsc::channel(QUEUED);
+        let patience = server.patience;
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                () = run(&server, kind, waiters) => {}
+                _ = server.peers.stopping() => {}
+            }
+        });
+        Self { queue, patience }
+    }
+
+    pub async fn submit(&self, command: Bytes) -> Result<(), Error> {
+        let (done, outcome) = oneshot::channel();
+        let waiter = Waiter { command, deadline: Instant::now() + self.patience, done };
+        self.queue.send(waiter).await.map_err(|_| Error::Stopped)?;
+        outcome.await.unwrap_or(Err(Error::Stopped))
+    }
+}
+
+async fn run(server: &Server, kind: Kind, mut queue: mpsc::Receiver<Waiter>) {
+    let mut batch: Vec<Waiter> = Vec::new();
+    loop {
+        if batch.is_empty() {
+            let Some(first) = queue.recv().await else { return };
+            batch.push(first);
+        }
+        let size = |waiter: &Waiter| waiter.command.len() + OVERHEAD_BYTES;
+        let mut bytes: usize = batch.iter().map(size).sum();
+        while bytes < BATCH_BYTES
+            && let Ok(waiter) = queue.try_recv()
+        {
+            bytes += size(&waiter);
+            batch.push(waiter);
+        }
+
+        let started = Instant::now();
+        for expired in batch.extract_if(.., |waiter| waiter.deadline <= started) {
+            expired.done.send(Err(Error::NoLeader)).ok();
+        }
+        let Some(deadline) = batch.iter().map(|waiter| waiter.deadline).min() else { continue };
+        let request = match kind {
+            Kind::Reads => Request::ReadIndex,
+            Kind::Proposals => {
+                Request::Propose(Commands(batch.iter().map(|one| one.command.clone()).collect()))
+            }
+        };
+        // When the oldest waiter's time runs out, the others go round again.
+        if let Ok(outcome) = timeout_at(deadline, complete(server, &request)).await {
+            if kind == Kind::Proposals && outcome.is_ok() {
+                server.metrics.commit_seconds.observe(started.elapsed().as_secs_f64());
+            }
+            for waiter in batch.drain(..) {
+                waiter.done.send(outcome).ok();
+            }
+        }
+    }
+}
+
+async fn complete(server: &Server, request: &Request) -> Result<(), Error> {
+    let settle = |response| match response {
+        Response::Index(outcome) if outcome != Err(Error::NoLeader) => Some(outcome),
+        _ => None,
+    };
+    let index = server.ask_leader(request, settle).await?;
+    server.applier.wait_for(index).await;
+    Ok(())
+}

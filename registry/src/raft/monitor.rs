@@ -1,0 +1,127 @@
+//! A replica's background work: publishing leadership, compacting the log, and keeping in contact.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use openraft::{Instant as _, async_runtime::WatchReceiver, errors::Fatal};
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use super::{Leadership, Stop, failover, server::Server, types::Types};
+
+const TICK: Duration = Duration::from_millis(100);
+
+/// The pause after a chore, so that one that keeps failing costs little.
+const REST: Duration = Duration::from_secs(1);
+
+/// Runs until the replica must stop, and says why.
+pub async fn run(server: &Server, snapshot_after_bytes: u64) -> Stop {
+    let failure = tokio::select! {
+        reason = server.peers.stopping() => return reason,
+        failure = publish_leadership(server) => failure,
+        Err(failure) = failover::run(server) => failure,
+        Err(failure) = compact(server, snapshot_after_bytes) => failure,
+        failure = keep_in_contact(server) => failure,
+    };
+    Stop::Failed(Arc::new(failure))
+}
+
+/// Returns when openraft has stopped.
+async fn publish_leadership(server: &Server) -> Fatal<Types> {
+    let (mut changes, all) = (server.raft.server_metrics(), server.raft.metrics());
+    let mut ticks = interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut elected = None;
+    loop {
+        let leadership = {
+            let metrics = all.borrow_watched();
+            if let Err(failure) = &metrics.running_state {
+                return failure.clone();
+            }
+            let is_new = metrics.current_leader.is_some() && elected != Some(metrics.vote);
+            if is_new {
+                elected = Some(metrics.vote);
+                server.metrics.elections.inc();
+            }
+            let is_leader = metrics.state.is_leader();
+            if is_leader {
+                let alone = metrics.membership_config.voter_ids().eq([server.id]);
+                let silence = metrics.last_quorum_acked.map(|at| at.into_inner().elapsed());
+                let silence = if is_new || alone { Some(Duration::ZERO) } else { silence };
+                if let Some(at) = silence.and_then(|silence| Instant::now().checked_sub(silence)) {
+                    server.peers.touch(at);
+                }
+            }
+            let in_touch = server.peers.in_touch();
+            Leadership {
+                leader: metrics.current_leader.filter(|_| in_touch || !is_leader),
+                term: metrics.current_term,
+                leading: is_leader && in_touch,
+                in_touch,
+            }
+        };
+        publish(server, leadership);
+        tokio::select! {
+            _ = ticks.tick() => {}
+            changed = changes.changed() => if changed.is_err() {
+                return all.borrow_watched().running_state.clone().err().unwrap_or(Fatal::Stopped);
+            },
+        }
+    }
+}
+
+pub fn publish(server: &Server, now: Leadership) {
+    if server.leadership.send_if_modified(|before| std::mem::replace(before, now) != now) {
+        let Leadership { leader, term, leading, in_touch } = now;
+        tracing::info!(leader = leader.map(|id| id.0), term, in_touch, "leadership changed");
+        server.metrics.term.set(term.cast_signed());
+        server.metrics.leading.set(leading.into());
+        server.metrics.in_touch.set(in_touch.into());
+    }
+}
+
+/// Keeps the log since the snapshot before last, so that a follower that was briefly away needs no
+/// snapshot.
+async fn compact(server: &Server, after_bytes: u64) -> Result<(), Fatal<Types>> {
+    let Server { raft, applier, .. } = server;
+    let latest = || raft.metrics().borrow_watched().snapshot;
+    loop {
+        sleep(TICK).await;
+        if applier.is_snapshot_due(after_bytes) {
+            let previous = latest();
+            if let Some(previous) = previous {
+                raft.trigger().purge_log(previous.index).await?;
+            }
+            raft.trigger().snapshot().await?;
+            let written = async {
+                while latest() == previous {
+                    sleep(TICK).await;
+                }
+            };
+            tokio::time::timeout(REST, written).await.ok();
+        }
+    }
+}
+
+/// Pings every member until each has answered, which records its mark and readies a connection for
+/// the next election, and again while cut off, which is how a removed server finds out. A leader
+/// whose disk is full makes way for one whose disk is not.
+async fn keep_in_contact(server: &Server) -> Fatal<Types> {
+    let mut greeted = None;
+    loop {
+        let membership = server.membership();
+        let Leadership { leading, in_touch, .. } = *server.leadership.borrow();
+        if greeted.as_ref() != Some(&membership) || !in_touch {
+            server.peers.retain(|id| membership.get_node(id).is_some());
+            let others = membership.nodes().filter(|(id, _)| **id != server.id);
+            let answers = join_all(others.map(|(id, at)| server.peers.ping(*id, at))).await;
+            greeted = answers.iter().all(Result::is_ok).then_some(membership);
+        }
+        if leading && server.is_disk_full() {
+            server.hand_over(None).await.ok();
+        }
+        sleep(REST).await;
+    }
+}
