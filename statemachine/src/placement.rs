@@ -10,6 +10,9 @@
 mod binding;
 mod board;
 mod error;
+pub mod hostfile;
+pub mod hostlist;
+mod input;
 mod layout;
 mod listed;
 mod mappers;
@@ -17,16 +20,20 @@ mod node;
 mod plan;
 mod policy;
 mod pool;
+pub mod rankfile;
 mod ranking;
 mod resilient;
 mod rules;
 mod share;
 mod sizing;
 mod slot_list;
+#[cfg(test)]
+mod tests;
 mod text;
 mod topology;
 
 pub use error::PlacementError;
+pub use input::{InputError, LineError, numbered_lines};
 pub use node::{GPU, NodeSpec, Usage};
 pub use plan::{AppPlan, DeclaredNode, Host, Mapper, Plan, Policy, RankEntry};
 pub use policy::{BindTo, MapBy, PolicyError, RankBy};

@@ -1,0 +1,107 @@
+//! Reading the files that name hosts, with errors that give file, line and cause.
+
+use std::{
+    env,
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use forte_statemachine::{
+    NodeName,
+    placement::{DeclaredNode, InputError, LineError, RankEntry, hostfile, rankfile},
+};
+
+/// A rankfile for a million ranks is about half of this.
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+/// Why the hosts to run on cannot be read.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message explains its variant and fields")]
+pub enum ResourceError {
+    #[error("cannot read the {kind} {}: {source}", path.display())]
+    Unreadable { kind: &'static str, path: PathBuf, source: io::Error },
+    #[error("{}:{}: {}", path.display(), error.line, error.cause)]
+    Line { kind: &'static str, path: PathBuf, error: LineError },
+    #[error("the {kind} {} names no host", path.display())]
+    Empty { kind: &'static str, path: PathBuf },
+    #[error("cannot read the allocation in ${variable}: {cause}")]
+    Allocation { variable: &'static str, cause: InputError },
+}
+
+impl ResourceError {
+    /// A stable name for programs to match on, such as `hostfile-not-found`.
+    pub fn code(&self) -> String {
+        match self {
+            Self::Unreadable { kind, source, .. } if source.kind() == io::ErrorKind::NotFound => {
+                format!("{kind}-not-found")
+            }
+            Self::Unreadable { kind, .. } => format!("{kind}-unreadable"),
+            Self::Line { kind, error, .. } => format!("{kind}-{}", error.cause.code()),
+            Self::Empty { .. } => "no-hosts".into(),
+            Self::Allocation { .. } => "bad-allocation".into(),
+        }
+    }
+}
+
+/// The text of a file of bounded size. `kind` names the file in errors.
+pub fn read_text(kind: &'static str, path: &Path) -> Result<String, ResourceError> {
+    let read = || {
+        let mut bytes = Vec::new();
+        match File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 {
+            0..=MAX_FILE_BYTES => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+            _ => Err(io::Error::other(format!("it is over {} MiB", MAX_FILE_BYTES >> 20))),
+        }
+    };
+    read().map_err(|source| ResourceError::Unreadable { kind, path: path.into(), source })
+}
+
+fn read<T>(
+    kind: &'static str,
+    path: &Path,
+    parse: fn(&str) -> Result<Vec<T>, LineError>,
+) -> Result<Vec<T>, ResourceError> {
+    match parse(&read_text(kind, path)?) {
+        Ok(entries) if entries.is_empty() => Err(ResourceError::Empty { kind, path: path.into() }),
+        Ok(entries) => Ok(entries),
+        Err(error) => Err(ResourceError::Line { kind, path: path.into(), error }),
+    }
+}
+
+/// A hostfile's entries, at least one, with repeats not yet merged.
+pub fn read_hostfile(path: &Path) -> Result<Vec<DeclaredNode>, ResourceError> {
+    read("hostfile", path, hostfile::parse)
+}
+
+/// A rankfile's entries, at least one.
+pub fn read_rankfile(path: &Path) -> Result<Vec<RankEntry>, ResourceError> {
+    read("rankfile", path, rankfile::parse)
+}
+
+/// A file's fault groups, at least one.
+pub fn read_fault_groups(path: &Path) -> Result<Vec<Vec<NodeName>>, ResourceError> {
+    read("fault-groups", path, hostfile::parse_fault_groups)
+}
+
+/// The entries of the hostfile for jobs that name no hosts; none if it has only comments.
+///
+/// That file is `named`, or else the one in a variable, the user's or the machine's.
+pub fn default_hostfile(named: Option<&Path>) -> Result<Vec<DeclaredNode>, ResourceError> {
+    let variable = |name: &str| env::var_os(name).filter(|set| !set.is_empty()).map(PathBuf::from);
+    let variables = [
+        "FORTE_HOSTFILE",
+        "OMPI_MCA_orte_default_hostfile",
+        "PRTE_MCA_prte_default_hostfile",
+        "HYDRA_HOST_FILE",
+    ];
+    let standard = || {
+        let own = variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")));
+        let paths = own.into_iter().chain(["/etc".into()]).map(|dir| dir.join("forte/hostfile"));
+        paths.into_iter().find(|path| path.exists())
+    };
+    let named = named.map(PathBuf::from).or_else(|| variables.into_iter().find_map(variable));
+    match named.or_else(standard).filter(|path| path != "none").map(|path| read_hostfile(&path)) {
+        None | Some(Err(ResourceError::Empty { .. })) => Ok(Vec::new()),
+        Some(entries) => entries,
+    }
+}
