@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Key, LeaseId, Seq};
+use crate::{Key, LeaseId, Seq, raft};
 
 /// Why a request to the registry failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -34,13 +34,27 @@ pub enum Error {
     History(Arc<io::Error>),
     /// A fact could not be encoded for the log.
     #[error("cannot encode the write: {0}")]
-    Encode(Arc<rmp_serde::encode::Error>),
+    Encode(Arc<io::Error>),
+    /// The log could not take the write, or vouch for the read.
+    #[error(transparent)]
+    Raft(#[from] raft::Error),
 }
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::History(Arc::new(error))
     }
+}
+
+/// Why a server's registry could not start.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    /// Its log or snapshot.
+    #[error(transparent)]
+    Raft(#[from] raft::OpenError),
+    /// Its history.
+    #[error("event history: {0}")]
+    History(#[from] io::Error),
 }
 
 /// Bad input, refused before it reaches the log.

@@ -1,20 +1,27 @@
 //! The handle through which everything else uses the registry.
 
+mod upkeep;
+
 use std::{
+    io,
     sync::{Arc, Once},
-    time::{Duration, SystemTime, UNIX_EPOCH},
+    time::{SystemTime, UNIX_EPOCH},
 };
 
 use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::{
-    Caller, Error, Event, Filter, Leadership, Projection, Seq, Store, Subscription, Write, Written,
+    Caller, Error, Event, Filter, Leadership, OpenError, Projection, Retention, Seq, ServerId, Store,
+    Subscription, Write, Written, encoding,
     fold::{Action, Command},
-    history::History,
-    member::Member,
-    net::ServerId,
+    history::{Archive, History},
+    member::{Durable, Member},
+    raft::{self, Replica},
 };
+
+/// Events that may wait in memory for a disk that takes no more, before writes are refused.
+const BACKLOG_BYTES: u64 = 256 << 20;
 
 /// One member of a registry. Cheap to clone.
 ///
@@ -22,29 +29,50 @@ use crate::{
 /// linearizable. A write may be retried, here or on another member, with the same request id.
 pub struct Registry<P: Projection> {
     member: Arc<Member<P>>,
-    leadership: Arc<watch::Sender<Leadership>>,
-    expiry: Arc<Once>,
+    log: Arc<Log>,
+}
+
+enum Log {
+    /// No log at all. The task that expires leases starts with the first lease.
+    Alone { leadership: watch::Sender<Leadership>, expiry: Once },
+    Replicated(Replica),
 }
 
 impl<P: Projection> Clone for Registry<P> {
     fn clone(&self) -> Self {
-        Self {
-            member: self.member.clone(),
-            leadership: self.leadership.clone(),
-            expiry: self.expiry.clone(),
-        }
+        Self { member: self.member.clone(), log: self.log.clone() }
     }
 }
 
 impl<P: Projection> Registry<P> {
     /// A registry of one member, with no disk and no thread, that applies each write at once.
     pub fn in_memory() -> Self {
-        let alone =
-            Leadership { leader: Some(ServerId(1)), term: 1, leading: true, in_touch: true };
-        Self {
-            member: Arc::new(Member::new(History::default())),
-            leadership: Arc::new(watch::Sender::new(alone)),
-            expiry: Arc::new(Once::new()),
+        let alone = Leadership { leader: Some(ServerId(1)), term: 1, leading: true, in_touch: true };
+        let log = Log::Alone { leadership: watch::Sender::new(alone), expiry: Once::new() };
+        Self { member: Arc::new(Member::new(History::default())), log: Arc::new(log) }
+    }
+
+    /// Starts one server of a replicated registry, from whatever its directory holds. It runs
+    /// until its [`replica`](Self::replica) is shut down.
+    pub async fn open(mut config: raft::Config, retention: Retention) -> Result<Self, OpenError> {
+        config.lock()?;
+        let dir = config.dir.join("history");
+        let opening = tokio::task::spawn_blocking(move || Archive::open(&dir, retention));
+        let archive = Arc::new(opening.await.map_err(io::Error::from)??);
+        let member = Arc::new(Member::new(History::archived_in(archive.clone())));
+        let machine = Durable { member: member.clone(), archive: archive.clone() };
+        let replica = Replica::open(config, Arc::new(machine)).await?;
+        let registry = Self { member, log: Arc::new(Log::Replicated(replica.clone())) };
+        tokio::spawn(registry.clone().keep_up(replica, archive, retention));
+        Ok(registry)
+    }
+
+    /// The member of the Raft group, for peers' connections, membership and shutting down.
+    /// An in-memory registry has none.
+    pub fn replica(&self) -> Option<&Replica> {
+        match &*self.log {
+            Log::Alone { .. } => None,
+            Log::Replicated(replica) => Some(replica),
         }
     }
 
@@ -63,34 +91,34 @@ impl<P: Projection> Registry<P> {
         write: Write,
     ) -> Result<Written, Error> {
         self.store(|store| store.check(&write))?;
-        if matches!(write, Write::GrantLease { .. }) {
-            self.expiry.call_once(|| drop(tokio::spawn(self.clone().expire_leases())));
+        if let (Log::Alone { expiry, .. }, Write::GrantLease { .. }) = (&*self.log, &write) {
+            expiry.call_once(|| drop(tokio::spawn(self.clone().expire_leases())));
         }
-        let encoded = rmp_serde::to_vec(&write).map_err(|error| Error::Encode(error.into()))?;
-        let checksum = crc32fast::hash(&encoded);
+        let checksum = crc32fast::hash(&encode(&write)?);
         self.commit(request, Action::Write(write, caller, checksum)).await?;
         self.member.state.read().written(request, checksum)
     }
 
     async fn commit(&self, request: Uuid, action: Action<P::Fact>) -> Result<(), Error> {
-        self.member.fold([Command { request, time: now(), action }]);
-        Ok(())
-    }
-
-    async fn expire_leases(self) {
-        let mut deadline = self.member.deadline.subscribe();
-        loop {
-            let wait = deadline.borrow_and_update().map_or(u64::MAX, |at| at.saturating_sub(now()));
-            if tokio::time::timeout(Duration::from_millis(wait), deadline.changed()).await.is_err()
-            {
-                let _ = self.commit(Uuid::nil(), Action::Tick).await;
-            }
+        let command = Command { request, time: now(), action };
+        let Some(replica) = self.replica() else {
+            self.member.fold([command]);
+            return Ok(());
+        };
+        if self.member.history.events.backlog_bytes() > BACKLOG_BYTES {
+            return Err(raft::Error::DiskFull.into());
         }
+        let encoded = encode(&command)?;
+        drop(command);
+        Ok(replica.propose(encoded.into()).await?)
     }
 
     /// Waits until this member has applied every write acknowledged before the call.
     pub async fn barrier(&self) -> Result<(), Error> {
-        Ok(())
+        match self.replica() {
+            Some(replica) => Ok(replica.read_barrier().await?),
+            None => Ok(()),
+        }
     }
 
     /// Reads the projection. The fold waits meanwhile, so be brief, or clone what you need.
@@ -106,7 +134,7 @@ impl<P: Projection> Registry<P> {
 
     /// The latest event that this member has applied.
     pub fn seq(&self) -> Seq {
-        self.member.history.seq()
+        self.member.history.events.seq()
     }
 
     /// Signalled after every applied batch, even one that emitted nothing.
@@ -116,7 +144,10 @@ impl<P: Projection> Registry<P> {
 
     /// Who leads.
     pub fn leadership(&self) -> watch::Receiver<Leadership> {
-        self.leadership.subscribe()
+        match &*self.log {
+            Log::Alone { leadership, .. } => leadership.subscribe(),
+            Log::Replicated(replica) => replica.leadership(),
+        }
     }
 
     /// Follows the events after `after`.
@@ -127,7 +158,7 @@ impl<P: Projection> Registry<P> {
     /// A job's events in order, up to and including `up_to`. It is all of them or
     /// [`Error::Compacted`]; for a job that never was, there are none.
     pub async fn events_of(&self, job: u64, up_to: Option<Seq>) -> Result<Vec<Event>, Error> {
-        let mut events = self.member.history.events_of(job)?;
+        let mut events = self.member.history.events_of(job).await?;
         events.retain(|event| up_to.is_none_or(|last| event.seq <= last));
         Ok(events)
     }
@@ -138,7 +169,7 @@ impl<P: Projection> Registry<P> {
         before: Option<u64>,
         limit: usize,
     ) -> Result<Vec<Event>, Error> {
-        self.member.history.closed_jobs(before.unwrap_or(u64::MAX), limit)
+        self.member.history.closed_jobs(before.unwrap_or(u64::MAX), limit).await
     }
 
     /// One job's closing event, which may answer even when [`events_of`](Self::events_of) cannot.
@@ -146,6 +177,10 @@ impl<P: Projection> Registry<P> {
         let mut latest = self.closed_jobs(job.checked_add(1), 1).await?;
         Ok(latest.pop().filter(|event| event.job == Some(job)))
     }
+}
+
+fn encode(value: &impl serde::Serialize) -> Result<Vec<u8>, Error> {
+    encoding::to_vec(value).map_err(|error| Error::Encode(error.into()))
 }
 
 /// Milliseconds since the epoch.

@@ -9,6 +9,7 @@
 //!                              └────▶ events ──▶ subscribe, events_of, closed_jobs
 //! ```
 
+mod encoding;
 mod error;
 mod event;
 mod fold;
@@ -25,9 +26,10 @@ mod subscription;
 mod window;
 
 pub use self::{
-    error::{Error, Invalid, Rejection},
+    error::{Error, Invalid, OpenError, Rejection},
     event::{Event, Header, Seq},
     handle::Registry,
+    history::Retention,
     leadership::Leadership,
     net::ServerId,
     projection::{Apply, Caller, Projection},

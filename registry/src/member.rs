@@ -1,14 +1,16 @@
 //! One server's copy of the state, and the history that folding it has produced.
 
-use std::sync::Arc;
+use std::{io::{self, Read, Write}, sync::Arc};
 
+use bytes::Bytes;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
 use crate::{
     Projection,
     fold::{Command, State},
-    history::History,
+    history::{Archive, History},
+ encoding, raft::Machine,
 };
 
 pub(crate) struct Member<P: Projection> {
@@ -23,15 +25,60 @@ impl<P: Projection> Member<P> {
         Self { state: RwLock::default(), history: history.into(), deadline: Default::default() }
     }
 
-    /// Folds a batch. Its events are published before anyone can see the state that they led to.
     pub fn fold(&self, commands: impl IntoIterator<Item = Command<P::Fact>>) {
+        self.change(|state| commands.into_iter().for_each(|command| state.apply(command)));
+    }
+
+    /// Events are published before anyone can see the state that they led to.
+    fn change(&self, change: impl FnOnce(&mut State<P>)) {
         let mut state = self.state.write();
-        commands.into_iter().for_each(|command| state.apply(command));
+        change(&mut state);
         let discarded = state.discarded;
         self.history.publish(&mut state.store.journal, discarded);
         let next = state.store.leases().next_deadline();
         self.deadline.send_if_modified(|deadline| std::mem::replace(deadline, next) != next);
         drop(state);
         self.history.announce();
+    }
+}
+
+/// A member as Raft drives it.
+pub(crate) struct Durable<P: Projection> {
+    pub member: Arc<Member<P>>,
+    pub archive: Arc<Archive>,
+}
+
+impl<P: Projection> Machine for Durable<P> {
+    fn apply(&self, commands: &[Bytes]) -> io::Result<()> {
+        // A command that cannot be read stops this server. Skipping it would fork the state.
+        let decoded = commands.iter().map(|command| encoding::from_slice(command));
+        self.member.fold(decoded.collect::<io::Result<Vec<_>>>()?);
+        self.archive.note_backlog();
+        Ok(())
+    }
+
+    fn snapshot(&self) -> Box<dyn FnOnce(&mut dyn Write) -> io::Result<()> + Send> {
+        let (state, archive) = (self.member.state.read().frozen(), self.archive.clone());
+        Box::new(move |to| {
+            // The log that could produce these events again will go once the snapshot stands.
+            archive.flush()?;
+            encoding::write(to, &state)
+        })
+    }
+
+    fn restore(&self, from: &mut dyn Read) -> io::Result<()> {
+        let mut state: State<P> = encoding::read(from)?;
+        state.thaw();
+        self.archive.check_reaches(state.store.seq())?;
+        self.member.change(|current| std::mem::swap(current, &mut state));
+        Ok(())
+    }
+
+    fn export_history(&self, to: &mut dyn Write) -> io::Result<()> {
+        self.archive.export(to)
+    }
+
+    fn import_history(&self, from: &mut dyn Read) -> io::Result<()> {
+        self.archive.import(from)
     }
 }

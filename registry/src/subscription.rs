@@ -8,7 +8,7 @@ use std::sync::{Arc, atomic::Ordering};
 use serde::Deserialize;
 use tokio::sync::watch;
 
-use crate::{Error, Event, Header, Invalid, Json, Selector, Seq, Tokens, history::History, limits};
+use crate::{Error, Event, Header, Invalid, Json, Selector, Seq, Tokens, history::{History, Stretch, blocking}, limits};
 
 /// A test of what a subscriber is allowed to see.
 pub type Visibility = Arc<dyn Fn(&Header<'_>) -> bool + Send + Sync>;
@@ -101,14 +101,13 @@ impl Subscription {
         loop {
             self.changes.mark_unchanged();
             self.check()?;
-            let admits = |event: &Event| self.filter.admits_header(event);
-            let Some(mut stretch) = self.history.read_recent(self.cursor, admits) else { continue };
-            stretch.events.retain(|event| self.filter.admits_body(event));
-            self.cursor = stretch.through;
-            if !stretch.events.is_empty() {
-                return Ok(stretch.events);
+            let Stretch { mut events, through } = self.scan().await?;
+            events.retain(|event| self.filter.admits_body(event));
+            self.cursor = through;
+            if !events.is_empty() {
+                return Ok(events);
             }
-            if self.cursor < self.history.seq() {
+            if self.cursor < self.history.events.seq() {
                 tokio::task::yield_now().await;
             } else {
                 // The sender lives in the history that this subscription holds.
@@ -117,11 +116,21 @@ impl Subscription {
         }
     }
 
+    async fn scan(&self) -> Result<Stretch, Error> {
+        let (events, after) = (&self.history.events, self.cursor);
+        if let Some(stretch) = events.scan_recent(after, |event| self.filter.admits_header(event)) {
+            return Ok(stretch);
+        }
+        let (events, filter) = (events.clone(), self.filter.clone());
+        blocking(move || events.scan(after, |event| filter.admits_header(event))).await
+    }
+
     fn check(&self) -> Result<(), Error> {
         if self.history.cut_off.load(Ordering::Acquire) {
             return Err(Error::CutOff);
         }
-        self.history.check_kept(self.cursor)
+        let through = self.history.events.discarded();
+        if self.cursor < through { Err(Error::Compacted { through }) } else { Ok(()) }
     }
 }
 
