@@ -38,6 +38,6 @@ pub use self::{
         Store, TokenMode, Tokens, Trigger, TriggerSpec, Triggers, Txn, ValueFilter, When, Write,
         Written,
     },
-    subscription::{Filter, Subscription, Visibility},
+    subscription::{Filter, Subscription},
 };
 pub mod segment;

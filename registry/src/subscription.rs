@@ -8,10 +8,7 @@ use std::sync::{Arc, atomic::Ordering};
 use serde::Deserialize;
 use tokio::sync::watch;
 
-use crate::{Error, Event, Header, Invalid, Json, Selector, Seq, Tokens, history::{History, Stretch, blocking}, limits};
-
-/// A test of what a subscriber is allowed to see.
-pub type Visibility = Arc<dyn Fn(&Header<'_>) -> bool + Send + Sync>;
+use crate::{Error, Event, Invalid, Json, Selector, Seq, Tokens, history::{History, Stretch, blocking}, limits};
 
 /// Which events a subscriber wants: those that pass every test given. The default passes all.
 #[derive(Clone, Default)]
@@ -26,8 +23,6 @@ pub struct Filter {
     pub name: Option<String>,
     /// Events about these keys. A deletion has no value, and passes any test of one.
     pub keys: Option<Selector>,
-    /// What the subscriber is allowed to see.
-    pub visible: Option<Visibility>,
 }
 
 impl Filter {
@@ -49,7 +44,6 @@ impl Filter {
             && (self.node.is_none() || self.node.as_deref() == header.node)
             && (self.name.is_none() || self.name.as_deref() == header.name)
             && self.keys.as_ref().is_none_or(is_selected)
-            && self.visible.as_ref().is_none_or(|visible| visible(&header))
     }
 
     /// The costly half, which parses the event, and so runs with no lock held.

@@ -74,6 +74,16 @@ pub(super) fn check_path(what: &'static str, path: &str) -> Result<(), Invalid> 
     Ok(())
 }
 
+/// What deletes or copies keys by prefix stays within one segment, so that a slip such as an
+/// empty variable cannot reach everyone's.
+pub(super) fn check_confined(prefix: &str) -> Result<(), Invalid> {
+    Invalid::at_most(limits::NAME_BYTES, "bytes in a prefix", prefix.len())?;
+    if !prefix.contains('/') {
+        return Err(Invalid::malformed("prefix", prefix, "start with a whole segment, as in app/"));
+    }
+    Ok(())
+}
+
 pub(super) fn check_tokens(tokens: &Tokens) -> Result<(), Invalid> {
     Invalid::at_most(limits::TOKENS, "tokens", tokens.len())?;
     for token in tokens {

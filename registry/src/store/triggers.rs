@@ -15,7 +15,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Store, names::check_path};
+use super::{Store, names::{check_confined, check_path}};
 use crate::{Entry, Invalid, Key, Keys, Rejection, Selector, Seq, limits};
 
 /// What a trigger waits for, and what it carries.
@@ -29,7 +29,7 @@ pub struct TriggerSpec {
     /// Whether it fires each time the condition becomes true, or only the first.
     #[serde(default)]
     pub repeat: bool,
-    /// A prefix whose keys it carries when it fires.
+    /// A prefix, within one segment, whose keys it carries when it fires.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub attach: Option<String>,
 }
@@ -99,7 +99,7 @@ impl TriggerSpec {
         let counters = self.when.counters();
         Invalid::at_most(limits::STEPS, "counters in a trigger", counters.len())?;
         counters.iter().try_for_each(Key::check)?;
-        self.attach.as_ref().map_or(Ok(()), |prefix| Selector::prefix(prefix).check())?;
+        self.attach.as_deref().map_or(Ok(()), check_confined)?;
         match &self.when {
             When::Equal { equal } if equal.len() < 2 => {
                 Err(Invalid::malformed("trigger", &self.name, "`equal` needs two keys or more"))

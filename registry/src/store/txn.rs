@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Store, names::check_tokens};
+use super::{Store, names::{check_confined, check_tokens}};
 use crate::{
     Entry, Invalid, Json, Key, LeaseId, Rejection, Selector, Seq, Tokens, ValueFilter, Written,
     limits,
@@ -67,7 +67,7 @@ pub enum Operation {
         /// The key.
         key: Key,
     },
-    /// Removes every selected key.
+    /// Removes every selected key. The prefix must lie within one segment.
     DeleteMatching(Selector),
 }
 
@@ -85,6 +85,15 @@ impl From<Operation> for Txn {
 }
 
 impl Txn {
+    /// Every key and prefix that it tests or changes.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let changed = self.operations.iter().map(|operation| match operation {
+            Operation::Put { key, .. } | Operation::Increment { key, .. } | Operation::Delete { key } => key.as_str(),
+            Operation::DeleteMatching(selector) => &selector.prefix,
+        });
+        self.conditions.iter().map(|condition| condition.key.as_str()).chain(changed)
+    }
+
     /// Checks names and sizes, given how many bytes are stored already.
     pub(super) fn check(&self, stored: usize) -> Result<(), Invalid> {
         let steps = self.conditions.len() + self.operations.len();
@@ -105,7 +114,10 @@ impl Txn {
                     added += size_of::<i64>();
                 }
                 Operation::Delete { key } => key.check()?,
-                Operation::DeleteMatching(selector) => selector.check()?,
+                Operation::DeleteMatching(selector) => {
+ check_confined(&selector.prefix)?;
+ selector.check()?;
+}
             }
         }
         Invalid::at_most(limits::TRANSACTION_BYTES, "bytes of values in a transaction", added)?;
