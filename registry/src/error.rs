@@ -46,17 +46,6 @@ impl From<io::Error> for Error {
     }
 }
 
-/// Why a server's registry could not start.
-#[derive(Debug, thiserror::Error)]
-pub enum OpenError {
-    /// Its log or snapshot.
-    #[error(transparent)]
-    Raft(#[from] raft::OpenError),
-    /// Its history.
-    #[error("event history: {0}")]
-    History(#[from] io::Error),
-}
-
 /// Bad input, refused before it reaches the log.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Invalid {

@@ -4,7 +4,7 @@ mod upkeep;
 
 use std::{
     io,
-    sync::{Arc, Once},
+    sync::{Arc, Once, atomic::Ordering},
     time::{SystemTime, UNIX_EPOCH},
 };
 
@@ -12,8 +12,8 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::{
-    Caller, Error, Event, Filter, Leadership, OpenError, Projection, Retention, Seq, ServerId, Store,
-    Subscription, Write, Written, encoding,
+    Caller, Error, Event, Filter, Leadership, OpenError, Projection, Retention, Seq, ServerId,
+    Store, Subscription, Write, Written, encoding,
     fold::{Action, Command},
     history::{Archive, History},
     member::{Durable, Member},
@@ -34,7 +34,10 @@ pub struct Registry<P: Projection> {
 
 enum Log {
     /// No log at all. The task that expires leases starts with the first lease.
-    Alone { leadership: watch::Sender<Leadership>, expiry: Once },
+    Alone {
+        leadership: watch::Sender<Leadership>,
+        expiry: Once,
+    },
     Replicated(Replica),
 }
 
@@ -47,14 +50,15 @@ impl<P: Projection> Clone for Registry<P> {
 impl<P: Projection> Registry<P> {
     /// A registry of one member, with no disk and no thread, that applies each write at once.
     pub fn in_memory() -> Self {
-        let alone = Leadership { leader: Some(ServerId(1)), term: 1, leading: true, in_touch: true };
+        let alone =
+            Leadership { leader: Some(ServerId(1)), term: 1, leading: true, in_touch: true };
         let log = Log::Alone { leadership: watch::Sender::new(alone), expiry: Once::new() };
         Self { member: Arc::new(Member::new(History::default())), log: Arc::new(log) }
     }
 
     /// Starts one server of a replicated registry, from whatever its directory holds. It runs
     /// until its [`replica`](Self::replica) is shut down.
-    pub async fn open(mut config: raft::Config, retention: Retention) -> Result<Self, OpenError> {
+    pub async fn open(config: raft::Config, retention: Retention) -> Result<Self, OpenError> {
         config.lock()?;
         let dir = config.dir.join("history");
         let opening = tokio::task::spawn_blocking(move || Archive::open(&dir, retention));
@@ -153,6 +157,11 @@ impl<P: Projection> Registry<P> {
     /// Follows the events after `after`.
     pub fn subscribe(&self, after: Seq, filter: Filter) -> Result<Subscription, Error> {
         Subscription::new(self.member.history.clone(), after, filter)
+    }
+
+    /// How many subscriptions this member serves.
+    pub fn subscribers(&self) -> usize {
+        self.member.history.subscribers.load(Ordering::Relaxed)
     }
 
     /// A job's events in order, up to and including `up_to`. It is all of them or

@@ -18,9 +18,12 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-pub use self::retention::Retention;
 use self::carried::Carried;
-pub(crate) use self::{archive::Archive, events::{Events, Stretch}};
+pub use self::retention::Retention;
+pub(crate) use self::{
+    archive::Archive,
+    events::{Events, Stretch},
+};
 use crate::{Error, Event, Seq, event::Journal};
 
 #[derive(Default)]

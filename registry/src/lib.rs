@@ -15,24 +15,26 @@ mod event;
 mod fold;
 mod handle;
 mod history;
-mod leadership;
 pub mod limits;
 mod member;
 pub mod net;
-pub mod raft;
 mod projection;
+pub mod raft;
+pub mod segment;
 mod store;
 mod subscription;
+#[cfg(test)]
+mod tests;
 mod window;
 
 pub use self::{
-    error::{Error, Invalid, OpenError, Rejection},
+    error::{Error, Invalid, Rejection},
     event::{Event, Header, Seq},
     handle::Registry,
     history::Retention,
-    leadership::Leadership,
     net::ServerId,
     projection::{Apply, Caller, Projection},
+    raft::{Leadership, OpenError},
     store::{
         Condition, Entry, Firing, Json, Key, Keys, Lease, LeaseId, Leases, Operation, Selector,
         Store, TokenMode, Tokens, Trigger, TriggerSpec, Triggers, Txn, ValueFilter, When, Write,
@@ -40,4 +42,3 @@ pub use self::{
     },
     subscription::{Filter, Subscription},
 };
-pub mod segment;

@@ -1,16 +1,19 @@
 //! One server's copy of the state, and the history that folding it has produced.
 
-use std::{io::{self, Read, Write}, sync::Arc};
+use std::{
+    io::{self, Read, Write},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
 use crate::{
-    Projection,
+    Projection, encoding,
     fold::{Command, State},
     history::{Archive, History},
- encoding, raft::Machine,
+    raft::Machine,
 };
 
 pub(crate) struct Member<P: Projection> {

@@ -8,7 +8,11 @@ use std::sync::{Arc, atomic::Ordering};
 use serde::Deserialize;
 use tokio::sync::watch;
 
-use crate::{Error, Event, Invalid, Json, Selector, Seq, Tokens, history::{History, Stretch, blocking}, limits};
+use crate::{
+    Error, Event, Invalid, Json, Selector, Seq, Tokens,
+    history::{History, Stretch, blocking},
+    limits,
+};
 
 /// Which events a subscriber wants: those that pass every test given. The default passes all.
 #[derive(Clone, Default)]

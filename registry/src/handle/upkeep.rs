@@ -22,7 +22,12 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 const LONGEST_WAIT_MS: u64 = 1000;
 
 impl<P: Projection> Registry<P> {
-    pub(super) async fn keep_up(self, replica: Replica, archive: Arc<Archive>, retention: Retention) {
+    pub(super) async fn keep_up(
+        self,
+        replica: Replica,
+        archive: Arc<Archive>,
+        retention: Retention,
+    ) {
         tokio::select! {
             () = self.clone().expire_leases() => {}
             () = self.track_majority() => {}

@@ -23,7 +23,7 @@ use tokio::sync::Notify;
 use super::{Events, carried::Carried, index::Index};
 use crate::{
     Error, Event, Retention, Seq, encoding,
-    segment::{Options, Segments, disk},
+    segment::{self, Options, Segments, disk},
 };
 
 const BATCH_BYTES: u64 = 1 << 20;
@@ -53,7 +53,8 @@ struct Jobs {
 impl Archive {
     pub fn open(dir: &Path, retention: Retention) -> io::Result<Self> {
         let file_bytes = (retention.bytes / 16).clamp(16 << 10, 16 << 20) as u32;
-        let mut writer = Segments::open(&dir.join("events"), Options { file_bytes, zero_fill_bytes: 0 })?;
+        let mut writer =
+            Segments::open(&dir.join("events"), Options { file_bytes, zero_fill_bytes: 0 })?;
         disk::remove_staged(dir)?;
         let carried = load(&dir.join("carried"))?;
         let saved = carried.through;
@@ -85,7 +86,8 @@ impl Archive {
         let end = self.events.seq();
         self.write(|writer| {
             while writer.next() <= end.0 {
-                let batch = self.events.read(Seq(writer.next() - 1), end).map_err(io::Error::other)?;
+                let batch =
+                    self.events.read(Seq(writer.next() - 1), end).map_err(io::Error::other)?;
                 writer.append(batch.iter().map(Event::record))?;
             }
             Ok(())
@@ -106,7 +108,7 @@ impl Archive {
         if last < seq {
             return Err(io::Error::other(format!(
                 "{} ends at event {last}, but the snapshot needs it up to {seq}; \
-                 repair this server from its peers or from a backup",
+                 rebuild this server from its peers with `forte cluster repair`",
                 self.dir.display()
             )));
         }
@@ -119,7 +121,10 @@ impl Archive {
     }
 
     /// Runs `query` on an index that covers every published event.
-    fn with_index<R>(&self, query: impl Fn(&Index, &Carried) -> Result<R, Error>) -> Result<R, Error> {
+    fn with_index<R>(
+        &self,
+        query: impl Fn(&Index, &Carried) -> Result<R, Error>,
+    ) -> Result<R, Error> {
         let end = self.events.seq();
         let mut jobs = self.jobs.lock();
         let mut attempt = || {
@@ -167,7 +172,9 @@ impl Archive {
             while after < last {
                 let batch = self.events.read(after, last)?;
                 after.0 += batch.len() as u64;
-                events.extend(batch.into_iter().filter(|event| run.binary_search(&event.seq).is_ok()));
+                events.extend(
+                    batch.into_iter().filter(|event| run.binary_search(&event.seq).is_ok()),
+                );
             }
         }
         Ok(events)
@@ -256,7 +263,14 @@ fn load(path: &Path) -> io::Result<Carried> {
         return Ok(Carried::default());
     }
     match fs::read(path)?.split_last_chunk() {
-        Some((bytes, sum)) if crc32fast::hash(bytes).to_le_bytes() == *sum => encoding::from_slice(bytes),
-        _ => Err(io::Error::other(format!("{} is damaged: its checksum is wrong", path.display()))),
+        Some((bytes, sum)) if crc32fast::hash(bytes).to_le_bytes() == *sum => {
+            encoding::from_slice(bytes)
+        }
+        _ => Err(segment::Error::Damaged {
+            path: path.into(),
+            offset: 0,
+            problem: "its checksum is wrong",
+        }
+        .into()),
     }
 }

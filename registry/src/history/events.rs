@@ -49,7 +49,11 @@ pub(crate) struct Stretch {
 
 impl Stretch {
     /// Filters as much of `events`, which follow `after`, as one read may look at.
-    fn of<'a>(after: Seq, events: impl Iterator<Item = &'a Event>, keep: impl Fn(&Event) -> bool) -> Self {
+    fn of<'a>(
+        after: Seq,
+        events: impl Iterator<Item = &'a Event>,
+        keep: impl Fn(&Event) -> bool,
+    ) -> Self {
         let (mut stretch, mut bytes) = (Self { events: Vec::new(), through: after }, 0);
         for event in events {
             stretch.events.extend(keep(event).then(|| event.clone()));
@@ -83,7 +87,8 @@ impl Events {
         }
         tail.events.extend(journal.pending.drain(..));
         tail.end = end;
-        let is_surplus = |old: &mut Event| end.offset - old.offset > capacity && old.seq <= evictable;
+        let is_surplus =
+            |old: &mut Event| end.offset - old.offset > capacity && old.seq <= evictable;
         while let Some(event) = tail.events.pop_front_if(is_surplus) {
             if self.disk.is_none() {
                 tail.discarded = event.seq;
@@ -142,7 +147,8 @@ impl Events {
     /// At least one of the events after `after`, and none beyond `last`. May block.
     pub fn read(&self, after: Seq, last: Seq) -> Result<Vec<Event>, Error> {
         let wanted = |event: &&Event| event.seq <= last;
-        let recent = |events| Stretch::of(after, Iterator::take_while(events, wanted), |_| true).events;
+        let recent =
+            |events| Stretch::of(after, Iterator::take_while(events, wanted), |_| true).events;
         let mut events = self.tail.read().after(after).map(recent).unwrap_or_default();
         if let Some(disk) = self.disk.as_ref().filter(|_| events.is_empty()) {
             let records = match disk.read(after.next().0..last.next().0, READ_BYTES) {
@@ -150,9 +156,15 @@ impl Events {
                 records => records.map_err(std::io::Error::from)?,
             };
             let numbered = records.into_iter().zip(after.next().0..);
-            events = numbered.map(|(record, seq)| Event::from_record(Seq(seq), record)).collect::<Result<_, _>>()?;
+            events = numbered
+                .map(|(record, seq)| Event::from_record(Seq(seq), record))
+                .collect::<Result<_, _>>()?;
         }
-        if events.is_empty() { Err(Error::Compacted { through: self.discarded() }) } else { Ok(events) }
+        if events.is_empty() {
+            Err(Error::Compacted { through: self.discarded() })
+        } else {
+            Ok(events)
+        }
     }
 
     /// One event. May block.

@@ -4,12 +4,7 @@
 //! durable and a damaged database can panic it, so one is never reopened: each run of the server
 //! builds its own from history.
 
-use std::{
-    collections::HashMap,
-    fs, io,
-    os::unix::fs::PermissionsExt,
-    path::Path,
-};
+use std::{collections::HashMap, fs, io, os::unix::fs::PermissionsExt, path::Path};
 
 use crate::{Event, Seq, segment::disk};
 

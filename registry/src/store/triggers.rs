@@ -15,7 +15,10 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Store, names::{check_confined, check_path}};
+use super::{
+    Store,
+    names::{check_confined, check_path},
+};
 use crate::{Entry, Invalid, Key, Keys, Rejection, Selector, Seq, limits};
 
 /// What a trigger waits for, and what it carries.

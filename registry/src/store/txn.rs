@@ -5,7 +5,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Store, names::{check_confined, check_tokens}};
+use super::{
+    Store,
+    names::{check_confined, check_tokens},
+};
 use crate::{
     Entry, Invalid, Json, Key, LeaseId, Rejection, Selector, Seq, Tokens, ValueFilter, Written,
     limits,
@@ -88,7 +91,9 @@ impl Txn {
     /// Every key and prefix that it tests or changes.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let changed = self.operations.iter().map(|operation| match operation {
-            Operation::Put { key, .. } | Operation::Increment { key, .. } | Operation::Delete { key } => key.as_str(),
+            Operation::Put { key, .. }
+            | Operation::Increment { key, .. }
+            | Operation::Delete { key } => key.as_str(),
             Operation::DeleteMatching(selector) => &selector.prefix,
         });
         self.conditions.iter().map(|condition| condition.key.as_str()).chain(changed)
@@ -115,9 +120,9 @@ impl Txn {
                 }
                 Operation::Delete { key } => key.check()?,
                 Operation::DeleteMatching(selector) => {
- check_confined(&selector.prefix)?;
- selector.check()?;
-}
+                    check_confined(&selector.prefix)?;
+                    selector.check()?;
+                }
             }
         }
         Invalid::at_most(limits::TRANSACTION_BYTES, "bytes of values in a transaction", added)?;
