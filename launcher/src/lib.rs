@@ -1,4 +1,26 @@
-//! Forte's launcher.
+//! Forte's processes: the head that decides, and the agents and shepherds that carry it out.
+//!
+//! ```text
+//! client ──▶ Runtime ──▶ log ──▶ head ══ protocol ══▶ agent ──▶ shepherd ──▶ ranks
+//!                         ▲                             │           └── PMI, output
+//!                         └────────── reports ──────────┘
+//! ```
+//!
+//! A server is a [`Runtime`] on a replicated registry. A standalone run is the same on a registry
+//! in memory, with a [`node`]'s agent in the same process.
 
+mod error;
+mod head;
+mod link;
 pub mod node;
 pub mod output;
+pub mod pmi;
+mod projection;
+pub mod protocol;
+mod runtime;
+
+pub use self::{
+    error::Error,
+    projection::Jobs,
+    runtime::{Config, Passage, Principal, Runtime, reader_token},
+};

@@ -112,6 +112,8 @@ events! {
         "job.stopping" => Stopping { #[serde(flatten)] stop: Stop },
         /// Nothing more is expected from this node in this attempt.
         "job.node_abandoned" => Abandoned { node: NodeName },
+        /// Another head took over while it ran. Nothing about the job changes.
+        "job.failover" => Failover { leader: u64, term: u64 },
         /// It has a new child.
         "job.child_added" => ChildAdded { child: JobId },
         /// A child was mapped, and the next goes on from this node.

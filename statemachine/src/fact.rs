@@ -34,6 +34,8 @@ pub enum Fact {
     Reported { run: RunId, node: NodeName, report: Report },
     /// The head's clock has passed one of a job's deadlines.
     DeadlinePassed(JobId),
+    /// A server has begun to lead.
+    HeadChanged { leader: u64, term: u64 },
     /// An agent is in touch with the head.
     NodeJoined(Box<Registration>),
     /// A node that joined at `since` has been silent for too long.

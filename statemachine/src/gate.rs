@@ -173,8 +173,9 @@ impl Gate {
         }
     }
 
-    pub(crate) fn rounds_kept(&self) -> usize {
-        self.rounds.len()
+    /// The rounds that are still kept, oldest first.
+    pub fn rounds(&self) -> impl ExactSizeIterator<Item = &Round> {
+        self.rounds.iter()
     }
 }
 

@@ -122,7 +122,9 @@ pub struct Restarted {
     pub incarnation: u32,
     /// The node that it is on or, while it is homeless, that it left.
     pub node: NodeName,
-    /// Its place there, if it has ever moved.
+    /// The node that it was on before that.
+    pub left: Option<NodeName>,
+    /// Its place on `node`, if it has ever moved.
     pub seat: Option<NodeShare>,
     /// Restarts on this node that counted against its limit.
     pub local: u32,

@@ -12,8 +12,8 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Accepted, Fact, Job, JobEvent, JobId, JobSpec, Node, NodeEvent, NodeName, NodeState, Rejection,
-    RunId, Time,
+    Accepted, Fact, Job, JobEvent, JobId, JobSpec, Node, NodeEvent, NodeName, NodeState,
+    Registration, Rejection, RunId, Time,
 };
 
 /// What the fold asks of its surroundings.
@@ -78,6 +78,7 @@ impl State {
                 tx.tell(run, |fold| fold.report(&node, &report))?;
             }
             Fact::DeadlinePassed(job) => tx.tell(tx.state.live(job)?.run_id(), |f| f.expire())?,
+            Fact::HeadChanged { leader, term } => tx.fail_over(leader, term)?,
             Fact::NodeJoined(agent) => tx.join(*agent)?,
             Fact::NodeLost { node, since } => tx.lose(&node, since)?,
             Fact::LeaseRanOut { run, node, since } => {
@@ -95,8 +96,8 @@ impl State {
     }
 
     /// A live job, or whether it has ended or never was.
-    pub fn live(&self, id: JobId) -> Result<&Job, Rejection> {
-        self.job(id).ok_or(match (JobId(1)..=self.last_job).contains(&id) {
+    pub fn live(&self, id: JobId) -> Result<&Arc<Job>, Rejection> {
+        self.jobs.get(&id).ok_or(match (JobId(1)..=self.last_job).contains(&id) {
             true => Rejection::Ended(id),
             false => Rejection::UnknownJob(id),
         })
@@ -125,6 +126,17 @@ impl State {
     /// Every node, by name.
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
         self.nodes.values().map(|node| &**node)
+    }
+
+    /// Whether this very agent is a node's, and the node is not lost.
+    pub fn has_joined(&self, agent: &Registration) -> bool {
+        self.node(agent.spec.name.as_str()).is_some_and(|node| !node.lost && node.agent == *agent)
+    }
+
+    /// The jobs whose current attempt a node should be running.
+    pub fn runs_on<'a>(&'a self, name: &'a NodeName) -> impl Iterator<Item = &'a Job> {
+        let ids = self.node(name.as_str()).into_iter().flat_map(|node| &node.jobs);
+        ids.filter_map(|id| self.job(*id)).filter(|job| job.runs_on(name))
     }
 
     /// The jobs that wait their turn to be placed, oldest first.

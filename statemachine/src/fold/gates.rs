@@ -27,7 +27,7 @@ impl Fold<'_> {
         Limit::Gates.require(known.is_some() || gates.len() < Limit::GATES)?;
         let round = known.map_or(0, |known| known.next_round_of(rank));
         Limit::Rounds.require(known.is_none_or(|known| {
-            known.round(round).is_some() || known.rounds_kept() < Limit::ROUNDS
+            known.round(round).is_some() || known.rounds().len() < Limit::ROUNDS
         }))?;
 
         let deadline = timeout.map(|timeout| self.now + timeout);

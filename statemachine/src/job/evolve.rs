@@ -52,7 +52,7 @@ impl Job {
     pub(crate) fn evolve(&mut self, now: Time, change: &Change) {
         let (size, run) = (self.size(), &mut self.run);
         match change {
-            Change::Submitted { .. } => {}
+            Change::Submitted { .. } | Change::Failover { .. } => {}
             Change::Waiting { reason } => run.waiting = Some(reason.clone()),
             Change::Advanced { to } => self.limit = *to,
             Change::Allocated { placement } => {
@@ -87,7 +87,8 @@ impl Job {
                 share.ranks.insert(*rank);
                 share.live.insert(*rank);
                 if let Some(restarted) = run.restarted.get_mut(rank) {
-                    (restarted.node, restarted.seat) = (seat.node.clone(), Some(seat.clone()));
+                    restarted.left = Some(mem::replace(&mut restarted.node, seat.node.clone()));
+                    restarted.seat = Some(seat.clone());
                 }
             }
             Change::RanksCancelled { ranks } => run.cancelled.extend_with(ranks),
@@ -204,6 +205,7 @@ impl Run {
         let restarted = self.restarted.entry(rank).or_insert_with(|| Restarted {
             incarnation: 0,
             node: node.clone(),
+            left: None,
             seat: None,
             local: 0,
             global: 0,

@@ -31,7 +31,7 @@ impl Transaction<'_> {
                 return Err(Rejection::NotRunning(parent.id));
             }
         }
-        let parent = parent.map(Job::run_id);
+        let parent = parent.map(|parent| parent.run_id());
 
         let id = JobId(self.state.last_job.0 + 1);
         let public = Arc::new(spec.without_secrets());
@@ -45,6 +45,14 @@ impl Transaction<'_> {
             self.tell(parent, |fold| fold.emit(Change::ChildAdded { child: id }))?;
         }
         Ok(id)
+    }
+
+    pub(super) fn fail_over(&mut self, leader: u64, term: u64) -> Result<(), Rejection> {
+        let launched = self.state.jobs(None).filter(|job| job.run.step == Step::Launch);
+        for run in launched.map(Job::run_id).collect::<Vec<_>>() {
+            self.tell(run, |fold| fold.emit(Change::Failover { leader, term }))?;
+        }
+        Ok(())
     }
 
     /// Lets `decide` emit events for a live job, then follows up on them.

@@ -11,15 +11,13 @@ use crate::{
 impl Transaction<'_> {
     pub(super) fn join(&mut self, agent: Registration) -> Result<(), Rejection> {
         let (name, slots, now) = (agent.spec.name.clone(), agent.spec.slots, self.now);
-        if let Some(node) = self.state.node(name.as_str()) {
-            // An agent that has forgotten the node's runs would start them again.
-            let mut jobs = node.jobs.iter().filter_map(|id| self.state.job(*id));
-            if node.agent.epoch != agent.epoch && jobs.any(|job| job.runs_on(&name)) {
-                return Err(Rejection::NodeInUse(name));
-            }
-            if !node.lost && node.agent == agent {
-                return Ok(());
-            }
+        if self.state.has_joined(&agent) {
+            return Ok(());
+        }
+        // An agent that has forgotten the node's runs would start them again.
+        let known = self.state.node(name.as_str()).map(|node| node.agent.epoch);
+        if known != Some(agent.epoch) && self.state.runs_on(&name).next().is_some() {
+            return Err(Rejection::NodeInUse(name));
         }
         match self.node_mut(&name) {
             Some(node) => (node.agent, node.lost, node.since) = (agent, false, now),

@@ -1,0 +1,234 @@
+//! The queue: which waiting jobs to place now, and why the others wait.
+//!
+//! Jobs go in order of submission, and one that waits for other jobs' slots holds up all behind
+//! it, so that a large job is never starved. One that waits for a missing node holds up nobody.
+
+use std::{borrow::Cow, sync::Arc};
+
+use forte_statemachine::{
+    Fact, Job, JobSpec, Node, NodeName, NodeState, Rank, State, Time,
+    placement::{self, Candidate, NodeShare, Placement, PlacementError, Relocation, Usage},
+};
+
+/// How many jobs one pass looks at. It is run again after any progress.
+pub const LOOKAHEAD: usize = 256;
+
+/// When the last pass is out of date.
+#[derive(Default)]
+pub struct Schedule {
+    openings: Option<u64>,
+    /// When a job's back-off ends.
+    pub retry_at: Option<Time>,
+}
+
+impl Schedule {
+    pub fn is_stale(&self, state: &State, now: Time) -> bool {
+        self.openings != Some(state.openings()) || self.retry_at.is_some_and(|at| at <= now)
+    }
+}
+
+/// Refuses a job that could not run even if every node were up and idle.
+pub fn admit(state: &State, spec: &JobSpec) -> Result<(), PlacementError> {
+    let nodes = Ledger::new(state, |_| Cow::Owned(Usage::default()));
+    match placement::place(&spec.request(None), &nodes.candidates()) {
+        Err(error) if !awaits_a_new_node(&error, state) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+fn awaits_a_new_node(error: &PlacementError, state: &State) -> bool {
+    matches!(error, PlacementError::UnknownHost(_)) || state.nodes().next().is_none()
+}
+
+/// One pass over the waiting jobs.
+pub fn plan(state: &State, now: Time) -> (Schedule, Vec<Fact>) {
+    let mut schedule = Schedule { openings: Some(state.openings()), retry_at: None };
+    let mut jobs = state.urgent().chain(state.queue()).take(LOOKAHEAD).peekable();
+    if jobs.peek().is_none() {
+        return (schedule, Vec::new());
+    }
+    let ledger = Ledger::new(state, |node| if_up(node, Cow::Borrowed(&node.usage)));
+    let mut pass = Pass { state, ledger, basis: state.allocations(), facts: Vec::new() };
+    for job in jobs {
+        let holds_up_the_queue = if !job.is_queued() {
+            job.run.homeless.iter().for_each(|rank| _ = pass.relocate(job, rank));
+            false
+        } else if job.run.not_before > now {
+            schedule.retry_at = schedule.retry_at.into_iter().chain([job.run.not_before]).min();
+            true
+        } else {
+            pass.place(job)
+        };
+        if holds_up_the_queue && !job.is_urgent() {
+            break;
+        }
+    }
+    (schedule, pass.facts)
+}
+
+/// Every node by name, with a usage to place against.
+struct Ledger<'a>(Vec<(&'a Node, Cow<'a, Usage>)>);
+
+impl<'a> Ledger<'a> {
+    fn new(state: &'a State, usage: impl Fn(&'a Node) -> Cow<'a, Usage>) -> Self {
+        Self(state.nodes().map(|node| (node, usage(node))).collect())
+    }
+
+    fn candidates(&self) -> Vec<Candidate<'_>> {
+        self.0.iter().map(|(node, usage)| Candidate { spec: &node.agent.spec, usage }).collect()
+    }
+
+    fn usage(&mut self, name: &NodeName) -> Option<&mut Usage> {
+        let at = self.0.binary_search_by_key(&name, |(node, _)| &node.agent.spec.name).ok()?;
+        Some(self.0[at].1.to_mut())
+    }
+
+    fn take(&mut self, share: &NodeShare) {
+        self.usage(&share.node).into_iter().for_each(|usage| usage.take(share));
+    }
+}
+
+fn if_up<'a>(node: &Node, usage: Cow<'a, Usage>) -> Cow<'a, Usage> {
+    if node.state() == NodeState::Up { usage } else { Cow::Owned(Usage::unavailable()) }
+}
+
+struct Pass<'a> {
+    state: &'a State,
+    /// Real usage, with this pass's placements added.
+    ledger: Ledger<'a>,
+    basis: u64,
+    facts: Vec<Fact>,
+}
+
+impl<'a> Pass<'a> {
+    /// Places a job, or says why not. Returns whether it waits for other jobs to end.
+    fn place(&mut self, job: &Job) -> bool {
+        let (run, state) = (job.run_id(), self.state);
+        let placed = match job.spec.beside {
+            true => self.fit(
+                job,
+                &Ledger::new(state, |node| match node.lost {
+                    true => Cow::Owned(Usage::unavailable()),
+                    false => Cow::Owned(Usage::default()),
+                }),
+            ),
+            false => self.fit(job, &self.ledger),
+        };
+        if let Ok(placement) = placed {
+            if !job.spec.beside {
+                placement.shares.iter().for_each(|share| self.ledger.take(share));
+            }
+            let (basis, placement) = (self.next_basis(), Arc::new(placement));
+            self.facts.push(Fact::Placed { run, basis, placement });
+            return false;
+        }
+
+        let hopeless = match self.fit(job, &self.at_best(job)) {
+            Ok(_) => {
+                self.delay(job, "waiting for other jobs to free slots, cores or devices".into());
+                return true;
+            }
+            // A parent is blocked until its child starts, so a child never waits for nodes.
+            Err(error) if job.spec.parent.is_some() => error,
+            Err(error) => match admit(state, &job.spec) {
+                Err(error) => error,
+                Ok(()) => {
+                    self.delay(job, missing_nodes(state, &error));
+                    return false;
+                }
+            },
+        };
+        let (code, reason) = (hopeless.code().into(), hopeless.to_string());
+        self.facts.push(Fact::Unplaceable { run, code, reason });
+        false
+    }
+
+    /// The nodes that are up, once every job has ended that can end before this one starts.
+    fn at_best(&self, job: &Job) -> Ledger<'a> {
+        let mut ledger = Ledger::new(self.state, |node| if_up(node, Cow::Owned(Usage::default())));
+        let parent = |job: &Job| self.state.job(job.spec.parent?);
+        for ancestor in std::iter::successors(parent(job), |job| parent(job)) {
+            ancestor.holdings().iter().for_each(|share| ledger.take(share));
+        }
+        ledger
+    }
+
+    /// A later attempt keeps its ranks where they were, and is mapped anew only if it cannot.
+    fn fit(&self, job: &Job, nodes: &Ledger) -> Result<Placement, PlacementError> {
+        let parent = job.spec.parent.filter(|_| !job.spec.beside).and_then(|id| self.state.job(id));
+        let request = job.spec.request(parent.and_then(|parent| parent.bookmark.as_ref()));
+        let Some(previous) = &job.previous else {
+            return placement::place(&request, &nodes.candidates());
+        };
+        let constrain = job.spec.recovery.constrain;
+        let keep =
+            |nodes: &Ledger| placement::replace(&request, previous, constrain, &nodes.candidates());
+        keep(nodes).or_else(|error| match keep(&self.at_best(job)) {
+            Ok(_) => Err(error),
+            Err(_) => placement::place(&request, &nodes.candidates()),
+        })
+    }
+
+    /// Finds a homeless rank a node, if one has room now.
+    fn relocate(&mut self, job: &Job, rank: Rank) -> Option<()> {
+        let restarted = job.run.restarted.get(&rank)?;
+        let held = restarted.seat.clone().or_else(|| {
+            Some(job.first_share(&restarted.node)?.only(&[rank].into_iter().collect()))
+        })?;
+        let peers = job.run.shares.iter().filter(|(_, share)| !share.live.is_empty());
+        let moved = Relocation {
+            plan: &job.spec.plan,
+            app: &job.spec.apps.get(job.app_of(rank))?.plan,
+            rank,
+            job_size: job.size(),
+            from: &restarted.node,
+            previous: restarted.left.as_ref(),
+            peers: &peers.map(|(node, _)| node.clone()).collect::<Vec<_>>(),
+            constrain: job.spec.recovery.constrain,
+        };
+        self.ledger.usage(&held.node)?.release(&held);
+        let unavailable = Usage::unavailable();
+        let mut nodes = self.ledger.candidates();
+        for node in &mut nodes {
+            if job.run.shares.get(&node.spec.name).is_some_and(|share| share.abandoned) {
+                node.usage = &unavailable;
+            }
+        }
+        let seat = placement::relocate(&moved, &nodes).ok();
+        self.ledger.take(seat.as_ref().unwrap_or(&held));
+
+        let (run, incarnation, seat) = (job.run_id(), restarted.incarnation, seat?);
+        let basis = self.next_basis();
+        self.facts.push(Fact::Relocated { run, basis, rank, incarnation, seat });
+        Some(())
+    }
+
+    fn delay(&mut self, job: &Job, reason: String) {
+        if job.run.waiting.as_ref() != Some(&reason) {
+            self.facts.push(Fact::Delayed { run: job.run_id(), reason });
+        }
+    }
+
+    fn next_basis(&mut self) -> u64 {
+        self.basis += 1;
+        self.basis - 1
+    }
+}
+
+/// Why a job that would fit the whole cluster does not fit the nodes that are up.
+fn missing_nodes(state: &State, error: &PlacementError) -> String {
+    const NAMED: usize = 8;
+    if let PlacementError::UnknownHost(name) = error {
+        return format!("waiting for node {name} to join the cluster");
+    }
+    let mut away = state.nodes().filter_map(|node| match node.state() {
+        NodeState::Up => None,
+        NodeState::Drained => Some(format!("{} (drained)", node.agent.spec.name)),
+        NodeState::Lost => Some(format!("{} (lost)", node.agent.spec.name)),
+    });
+    match (away.by_ref().take(NAMED).collect::<Vec<_>>().join(", "), away.count()) {
+        (named, _) if named.is_empty() => "waiting for a node to join the cluster".into(),
+        (named, 0) => format!("waiting for nodes: {named}"),
+        (named, more) => format!("waiting for nodes: {named} and {more} more"),
+    }
+}
