@@ -6,8 +6,10 @@
 
 use std::{io::ErrorKind, time::Duration};
 
-use openraft::{async_runtime::WatchReceiver, errors::Fatal, raft::TransferLeaderRequest};
-use tokio::time::{sleep, timeout};
+use openraft::{
+    Instant as _, async_runtime::WatchReceiver, errors::Fatal, raft::TransferLeaderRequest,
+};
+use tokio::time::{Instant, sleep};
 
 use super::{
     peer::CallError,
@@ -16,13 +18,14 @@ use super::{
 };
 use crate::net::{DialError, DialFailure, ServerId};
 
-/// The head start that each voter has on the next, and the first pause between its attempts.
+/// The head start that each voter has on the next, and the first pause between attempts.
 const STAGGER: Duration = Duration::from_millis(2);
 
-/// Pauses double, so that a slow network gets to finish a round. By the last, the timers are due.
-const ATTEMPTS: u32 = 7;
+/// Pauses double this often, so that a slow network gets to finish a round.
+const DOUBLINGS: u32 = 7;
 
-const PROBE_DEADLINE: Duration = Duration::from_millis(250);
+/// A dead leader's last messages may still be arriving for this long.
+const STRAGGLERS: Duration = Duration::from_millis(100);
 
 /// Runs for as long as the replica does.
 pub async fn run(server: &Server) -> Result<(), Fatal<Types>> {
@@ -31,10 +34,7 @@ pub async fn run(server: &Server) -> Result<(), Fatal<Types>> {
         server.leader_hung_up.notified().await;
         let vote = vote(server);
         let leader = vote.leader_id.node_id;
-        if vote.committed
-            && leader != server.id
-            && timeout(PROBE_DEADLINE, is_gone(server, leader)).await == Ok(true)
-        {
+        if vote.committed && leader != server.id && is_gone(server, leader).await {
             tracing::info!(%leader, "the leader's process is gone");
             campaign(server, vote, Some(leader)).await?;
         }
@@ -48,21 +48,23 @@ fn vote(server: &Server) -> Vote {
 async fn is_gone(server: &Server, leader: ServerId) -> bool {
     let membership = server.membership();
     let Some(endpoint) = membership.get_node(&leader) else { return false };
-    loop {
-        match server.peers.connect(leader, endpoint).await {
-            Ok(_) => return false,
+    for attempt in 0..DOUBLINGS {
+        match server.peers.ping(leader, endpoint).await {
+            Ok(_) | Err(CallError::TimedOut) => break,
             Err(CallError::Dial(DialError { failure: DialFailure::Io(error), .. }))
                 if error.kind() == ErrorKind::ConnectionRefused =>
             {
                 return true;
             }
             // A dying process closes its sockets one by one, and may not have reached its listener.
-            Err(_) => sleep(Duration::from_millis(1)).await,
+            Err(_) if attempt == 0 => {}
+            Err(_) => sleep(STAGGER * (1 << attempt) / 2).await,
         }
     }
+    false
 }
 
-/// Asks for pre-votes until someone, here or elsewhere, has moved on from `stale`.
+/// Asks for pre-votes until anyone moves on from `stale`, or its leader turns out to be alive.
 async fn campaign(
     server: &Server,
     stale: Vote,
@@ -70,10 +72,13 @@ async fn campaign(
 ) -> Result<(), Fatal<Types>> {
     let ahead = |id: &ServerId| *id < server.id && Some(*id) != gone;
     let rank = server.membership().voter_ids().filter(ahead).count() as u32;
-    for attempt in 0u32..rank + ATTEMPTS {
-        if vote(server) != stale {
-            break;
-        }
+    let quiet_from = Instant::now() + STRAGGLERS;
+    let hears_leader = || {
+        let contact = server.raft.server_metrics().borrow_watched().last_leader_contact;
+        contact.is_some_and(|at| at.into_inner().elapsed() < quiet_from.elapsed())
+    };
+    let mut attempt = 0u32;
+    while vote(server) == stale && !hears_leader() {
         if let Some(gone) = gone {
             // A transfer to the leader itself does nothing but end the lease.
             let end_lease = TransferLeaderRequest::new(stale, gone, None);
@@ -82,7 +87,8 @@ async fn campaign(
         if attempt >= rank {
             server.raft.trigger().elect(true).await?;
         }
-        sleep(STAGGER * (1 << attempt.saturating_sub(rank))).await;
+        sleep(STAGGER * (1 << attempt.saturating_sub(rank).min(DOUBLINGS))).await;
+        attempt = attempt.saturating_add(1);
     }
     Ok(())
 }

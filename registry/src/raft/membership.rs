@@ -23,10 +23,7 @@ const ASK_AGAIN: ChangeError = ChangeError::Unavailable(Error::NoLeader);
 pub enum Change {
     Add(ServerId, Endpoint),
     Remove(ServerId),
-    /// Have this server lead.
     LeadBy(ServerId),
-    /// Have any server but this one lead.
-    LeadWithout(ServerId),
 }
 
 impl Server {
@@ -34,7 +31,7 @@ impl Server {
     pub async fn change(&self, change: &Change) -> Result<u64, ChangeError> {
         let _one_at_a_time = match change {
             Change::Add(..) | Change::Remove(_) => Some(self.changing.lock().await),
-            Change::LeadBy(_) | Change::LeadWithout(_) => None,
+            Change::LeadBy(_) => None,
         };
         // Only a leader with a majority and a current state may judge the change.
         let policy = openraft::ReadPolicy::ReadIndex;
@@ -43,8 +40,7 @@ impl Server {
             Change::Add(id, ref endpoint) => self.add(id, endpoint).await?,
             Change::Remove(id) => self.remove(id).await?,
             Change::LeadBy(id) if id != self.id => self.hand_over(Some(id)).await?,
-            Change::LeadWithout(id) if id == self.id => self.hand_over(None).await?,
-            Change::LeadBy(_) | Change::LeadWithout(_) => {}
+            Change::LeadBy(_) => {}
         }
         Ok(self.applier.applied_index())
     }

@@ -168,14 +168,9 @@ impl Replica {
         self.change(Change::Remove(id)).await
     }
 
-    /// Has `to` lead, or else any server but the present leader.
-    pub async fn transfer_leadership(&self, to: Option<ServerId>) -> Result<(), ChangeError> {
-        if let Some(to) = to {
-            return self.change(Change::LeadBy(to)).await;
-        }
-        self.read_barrier().await?;
-        let leader = self.leadership().borrow().leader.ok_or(Error::NoLeader)?;
-        self.change(Change::LeadWithout(leader)).await
+    /// Has `to` lead.
+    pub async fn transfer_leadership(&self, to: ServerId) -> Result<(), ChangeError> {
+        self.change(Change::LeadBy(to)).await
     }
 
     /// A backup that holds every command acknowledged before the call.
@@ -184,14 +179,19 @@ impl Replica {
         Ok(Backup::of(self.0.server.applier.clone()))
     }
 
-    /// Stops, handing leadership over first. Keep passing peers to [`serve`](Self::serve) until it
-    /// returns: the successor may need this server's vote.
-    pub async fn shutdown(&self) {
+    /// Prepares for a planned stop: hands leadership over, if another server can take it, and goes
+    /// on serving as a follower. Keep accepting peers meanwhile: the successor may need this vote.
+    pub async fn step_aside(&self) {
         let server = &self.0.server;
         if server.leadership.borrow().leading {
             server.hand_over(None).await.ok();
         }
-        server.peers.stop(Stop::Requested);
+    }
+
+    /// Steps aside and stops. Proposals and reads that are still waiting fail.
+    pub async fn shutdown(&self) {
+        self.step_aside().await;
+        self.0.server.peers.stop(Stop::Requested);
         self.stopped().await;
     }
 
@@ -202,9 +202,15 @@ impl Replica {
         reason.unwrap_or(Stop::Requested)
     }
 
+    /// Leaves only the elections that need no timer.
+    #[cfg(test)]
+    pub(super) fn stop_election_timer(&self) {
+        self.0.server.raft.runtime_config().elect(false);
+    }
+
     async fn change(&self, change: Change) -> Result<(), ChangeError> {
         let server = &self.0.server;
-        let is_quick = matches!(change, Change::LeadBy(_) | Change::LeadWithout(_));
+        let is_quick = matches!(change, Change::LeadBy(_));
         let request = Request::Change(change);
         let asking = server.ask_leader(&request, |response| match response {
             Response::Changed(outcome) if outcome != Err(Error::NoLeader.into()) => Some(outcome),

@@ -42,7 +42,7 @@ async fn a_cluster_grows_by_snapshot_and_outlives_its_founder() {
 #[tokio::test]
 async fn a_removed_leader_hands_over_and_stops_and_its_id_is_never_reused() {
     let mut cluster = Cluster::of(3).await;
-    cluster.replica(1).transfer_leadership(Some(ServerId(3))).await.unwrap();
+    cluster.replica(1).transfer_leadership(ServerId(3)).await.unwrap();
     cluster.replica(3).remove_server(ServerId(3)).await.unwrap();
     cluster.write(1, 0..1).await;
     assert_eq!(voters(&cluster, 1), [1, 2]);
@@ -58,8 +58,8 @@ async fn changes_that_would_stop_the_cluster_or_name_nobody_are_refused() {
     let (replica, [two, three, nine]) = (cluster.replica(1), [2, 3, 9].map(ServerId));
     assert_eq!(replica.remove_server(two).await, Err(ChangeError::WouldLoseMajority(two)));
     assert_eq!(replica.remove_server(nine).await, Err(ChangeError::NotAMember(nine)));
-    assert_eq!(replica.transfer_leadership(Some(nine)).await, Err(ChangeError::NotAMember(nine)));
-    assert_eq!(replica.transfer_leadership(Some(three)).await, Err(ChangeError::CannotLead(three)));
+    assert_eq!(replica.transfer_leadership(nine).await, Err(ChangeError::NotAMember(nine)));
+    assert_eq!(replica.transfer_leadership(three).await, Err(ChangeError::CannotLead(three)));
     let taken = replica.add_server(nine, cluster.endpoint(3)).await;
     assert!(matches!(taken, Err(ChangeError::EndpointUsed { by: ServerId(3), .. })));
     let up: Vec<_> = replica.survey().await.iter().map(|(_, health)| health.is_some()).collect();

@@ -109,3 +109,48 @@ async fn a_machine_that_fails_stops_its_replica_with_the_cause() {
     let stop = replica.stopped().await;
     assert!(matches!(stop, Stop::Failed(_)) && stop.to_string().contains("poisoned"), "{stop}");
 }
+
+#[tokio::test]
+async fn a_dead_leader_is_replaced_without_waiting_for_a_timer() {
+    let mut cluster = Cluster::of(3).await;
+    cluster.write(1, 0..1).await;
+    cluster.assert_all_hold(1).await;
+    cluster.running.values().for_each(|server| server.replica.stop_election_timer());
+    let (leader, follower) = (cluster.leader().await, cluster.follower().await);
+    cluster.kill(leader);
+    cluster.write(follower, 1..2).await;
+    cluster.assert_all_hold(2).await;
+}
+
+#[tokio::test]
+async fn a_follower_of_a_leader_without_a_majority_knows_that_it_is_cut_off() {
+    let mut cluster = Cluster::of(5).await;
+    let (leader, follower) = (cluster.leader().await, cluster.follower().await);
+    let mut leadership = cluster.replica(follower).leadership();
+    leadership.wait_for(|now| now.in_touch).await.unwrap();
+    (1..=5).filter(|id| ![leader, follower].contains(id)).for_each(|id| cluster.kill(id));
+    until("it is cut off", || (!leadership.borrow().in_touch).then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_write_that_only_a_deposed_leader_holds_is_dropped_from_its_log() {
+    let mut cluster = Cluster::of(3).await;
+    cluster.write(1, 0..1).await;
+    let leader = cluster.leader().await;
+    let others: Vec<_> = (1..=3).filter(|&id| id != leader).collect();
+    others.iter().for_each(|&id| cluster.kill(id));
+    let replica = cluster.replica(leader);
+    let doomed = replica.propose(Bytes::from_static(b"doomed"));
+    assert!(tokio::time::timeout(Duration::from_millis(100), doomed).await.is_err());
+    cluster.kill(leader);
+
+    for &id in &others {
+        cluster.start(id).await;
+    }
+    cluster.write(others[0], 1..3).await;
+    for _truncate_then_reopen in 0..2 {
+        cluster.start(leader).await;
+        cluster.assert_all_hold(3).await;
+        cluster.kill(leader);
+    }
+}
