@@ -64,7 +64,7 @@ async fn publish_leadership(server: &Server) -> Fatal<Types> {
         };
         publish(server, leadership);
         tokio::select! {
-            _ = ticks.tick() => {}
+            _ = ticks.tick() => server.publish_members(),
             changed = changes.changed() => if changed.is_err() {
                 return all.borrow_watched().running_state.clone().err().unwrap_or(Fatal::Stopped);
             },

@@ -65,11 +65,13 @@ impl Replica {
             patience: config.patience,
             disk_full: writing.disk_full,
             leadership: watch::Sender::default(),
+            members: watch::Sender::default(),
             leader_hung_up: Notify::new(),
             changing: tokio::sync::Mutex::default(),
         });
         // The core reports the stored membership and vote before it takes its first request.
         server.raft.is_initialized().await.map_err(io::Error::other)?;
+        server.publish_members();
 
         let (announce, stopped) = watch::channel(None);
         let running = server.clone();
@@ -118,6 +120,11 @@ impl Replica {
         self.0.server.leadership.subscribe()
     }
 
+    /// The members, in order of id, now and as they change.
+    pub fn members(&self) -> watch::Receiver<Vec<Member>> {
+        self.0.server.members.subscribe()
+    }
+
     /// Where the leader listens, if one is known and it is not this server.
     pub fn other_leader(&self) -> Option<Endpoint> {
         let server = &self.0.server;
@@ -128,14 +135,10 @@ impl Replica {
     /// This server's view of the cluster. It asks nobody.
     pub fn status(&self) -> Status {
         let server = &self.0.server;
-        let membership = server.membership();
-        let members = membership.nodes().map(|(&id, endpoint)| Member {
-            id,
-            endpoint: endpoint.clone(),
-            voter: membership.voter_ids().any(|voter| voter == id),
-        });
+        server.publish_members();
+        let members = server.members.borrow().clone();
         let leadership = *server.leadership.borrow();
-        Status { id: server.id, leadership, members: members.collect(), next_id: server.next_id() }
+        Status { id: server.id, leadership, members, next_id: server.next_id() }
     }
 
     /// Asks every member how it is, waiting a second at most. It needs no leader.

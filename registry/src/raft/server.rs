@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::{
-    Error, Health, Leadership,
+    Error, Health, Leadership, Member,
     machine::Applier,
     metrics::Metrics,
     peer::{
@@ -43,6 +43,7 @@ pub struct Server {
     pub patience: Duration,
     pub disk_full: Arc<AtomicBool>,
     pub leadership: watch::Sender<Leadership>,
+    pub members: watch::Sender<Vec<Member>>,
     /// Notified when a connection from the leader closes.
     pub leader_hung_up: Notify,
     /// Held by the leader through a change of members.
@@ -66,6 +67,17 @@ impl Server {
     /// The newest membership in the log.
     pub fn membership(&self) -> Arc<StoredMembership> {
         self.raft.server_metrics().borrow_watched().membership_config.clone()
+    }
+
+    pub fn publish_members(&self) {
+        let membership = self.membership();
+        let members = membership.nodes().map(|(&id, endpoint)| Member {
+            id,
+            endpoint: endpoint.clone(),
+            voter: membership.voter_ids().any(|voter| voter == id),
+        });
+        let now: Vec<_> = members.collect();
+        self.members.send_if_modified(|before| std::mem::replace(before, now) != *before);
     }
 
     pub fn is_disk_full(&self) -> bool {

@@ -34,6 +34,8 @@ async fn a_cluster_grows_by_snapshot_and_outlives_its_founder() {
     }
     add(&mut cluster, 1, 3).await.unwrap();
     assert_eq!(voters(&cluster, 1), [1, 2, 3]);
+    let members = cluster.replica(2).members();
+    until("a follower announces all three", || (members.borrow().len() == 3).then_some(())).await;
     cluster.kill(1);
     cluster.write(3, written..written + 1).await;
     cluster.assert_all_hold(written + 1).await;
