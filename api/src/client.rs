@@ -127,9 +127,17 @@ impl Client {
 
     /// Makes a request and reads its whole reply.
     pub async fn fetch(&self, call: Call) -> Result<Bytes, ClientError> {
-        let (_, (headers, body)) = self.retry(&call, |server| server.fetch(&call)).await?;
+        Ok(self.fetch_with_source(call).await?.1)
+    }
+
+    /// As [`fetch`](Self::fetch), with the server that answered.
+    pub(crate) async fn fetch_with_source(
+        &self,
+        call: Call,
+    ) -> Result<(&Endpoint, Bytes), ClientError> {
+        let (index, (headers, body)) = self.retry(&call, |server| server.fetch(&call)).await?;
         self.follow_hint(&headers);
-        Ok(body)
+        Ok((self.servers[index].endpoint(), body))
     }
 
     /// Makes a request whose reply is read as it comes. Only the opening is retried: after a

@@ -1,5 +1,7 @@
 //! The one error object of the API, as the server sends it and the client receives it.
 
+mod status;
+
 use std::{borrow::Cow, fmt::Display};
 
 use axum::response::{IntoResponse, Response};
@@ -72,6 +74,10 @@ impl ApiError {
     /// retries these, and no others.
     pub fn unavailable(code: &'static str, message: impl Display) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, code, message)
+    }
+
+    pub(crate) fn stopping() -> Self {
+        Self::unavailable("stopping", "this server is stopping; try another")
     }
 
     /// 500: a fault of the server's own.

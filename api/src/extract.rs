@@ -76,6 +76,15 @@ impl<S: Sync, T: DeserializeOwned + Default> FromRequest<S> for JsonOrDefault<T>
     }
 }
 
+impl<T: Send + 'static> Json<T> {
+    /// Builds a reply that may take long on a thread of its own, so that heartbeats do not wait.
+    pub async fn in_background(
+        build: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<Self, ApiError> {
+        tokio::task::spawn_blocking(build).await.map(Self).map_err(ApiError::internal)
+    }
+}
+
 impl<T: Serialize> IntoResponse for Json<T> {
     fn into_response(self) -> Response {
         let Ok(mut body) = serde_json::to_vec(&self.0) else {

@@ -5,9 +5,30 @@
 //! [`ApiError`], every handler learns who calls from an extractor, and every client method is
 //! one request, retried on other servers under one idempotency key.
 
+mod auth;
 pub mod client;
+mod cluster;
+mod dashboard;
 mod error;
-pub mod extract;
+mod events;
+mod extract;
+mod gates;
+mod jobs;
+mod metrics;
+mod nodes;
+mod page;
+mod server;
 
 pub use client::{Client, ClientError};
+pub use cluster::{ClusterView, ServerView};
 pub use error::ApiError;
+pub use events::{EventQuery, Events, ReceivedEvent};
+pub use extract::MAX_BODY_BYTES;
+pub use gates::{Arrive, GatePage, GateQuery, GateView, Passage};
+pub use jobs::{
+    Cancel, JobNode, JobNodes, JobPage, JobQuery, JobView, MapPage, MappedRank, ProcPage,
+    RankQuery, StoredPlan,
+};
+pub use nodes::{NodeMap, NodePage, NodeQuery, NodeView, Tenant};
+pub use page::MAX_PAGE_ROWS;
+pub use server::serve;

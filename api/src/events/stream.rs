@@ -3,7 +3,7 @@
 //! The next batch is read only when the socket has taken the last, so a slow subscriber costs a
 //! cursor. Each batch is one write.
 
-use std::{collections::BTreeMap, convert::Infallible, io::Write, time::Duration};
+use std::{convert::Infallible, io::Write, time::Duration};
 
 use axum::{
     body::Body,
@@ -11,7 +11,7 @@ use axum::{
 };
 use bytes::Bytes;
 use forte_launcher::Principal;
-use forte_registry::{Event, Seq, Subscription};
+use forte_registry::{Event, Header, Seq, Subscription};
 use forte_statemachine::JobId;
 use futures_util::{StreamExt, stream};
 use http::header;
@@ -45,7 +45,8 @@ pub(crate) fn stream(
         })
     });
     let body = stream::iter([prelude]).chain(frames.map(Bytes::from)).map(Ok::<_, Infallible>);
-    let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-store")];
+    let headers =
+        [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-store")];
     (headers, Body::from_stream(body)).into_response()
 }
 
@@ -68,8 +69,10 @@ impl Feed {
                 _ = self.keep_alive.tick() => None,
             };
             self.api.check_still_valid(&self.principal)?;
-            let Some(events) = events else { return Ok(self.sign_of_life()) };
-            let events = self.visible(events).await?;
+            let Some(mut events) = events else { return Ok(self.sign_of_life()) };
+            if matches!(self.principal, Principal::Rank(_)) {
+                events.retain(|event| self.may_see(event));
+            }
             if let Some(last) = events.last() {
                 self.told = last.seq;
                 return Ok(messages(&events));
@@ -85,24 +88,12 @@ impl Feed {
     }
 
     /// A rank sees its own job and its descendants, and the segments open to it.
-    async fn visible(&self, mut events: Vec<Event>) -> Result<Vec<Event>, ApiError> {
-        if !matches!(self.principal, Principal::Rank(_)) {
-            return Ok(events);
+    fn may_see(&self, event: &Event) -> bool {
+        if let Some(job) = event.job {
+            return self.api.runtime.may_touch(self.principal, JobId(job));
         }
-        let mut jobs: BTreeMap<u64, bool> =
-            events.iter().filter_map(|event| Some((event.job?, false))).collect();
-        for (job, open) in &mut jobs {
-            *open = self.api.may_touch(&self.principal, JobId(*job)).await?;
-        }
-        events.retain(|event| match event.job {
-            Some(job) => jobs[&job],
-            None => {
-                let header = event.header();
-                header.node.is_none()
-                    && header.name.is_some_and(|name| auth::may_name(&self.principal, name))
-            }
-        });
-        Ok(events)
+        let Header { node, name, .. } = event.header();
+        node.is_none() && name.is_some_and(|name| auth::may_name(&self.principal, name))
     }
 }
 
