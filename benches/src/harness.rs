@@ -2,7 +2,7 @@
 
 use std::{
     ffi::OsStr,
-    io,
+    fs, io,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
@@ -11,7 +11,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use forte_api::Client;
+use forte_registry::net::{Dialer, Endpoint};
 use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::Value;
 use tempfile::TempDir;
 
 /// A benchmark's errors are only ever printed.
@@ -152,6 +155,14 @@ impl Cluster<'_> {
     /// Its directory, which holds `cluster.json`.
     pub fn dir(&self) -> &Path {
         self.dir.path()
+    }
+
+    /// A client of its API, with the owner's token.
+    pub fn client(&self) -> Result<Client> {
+        let mut access: Value =
+            serde_json::from_slice(&fs::read(self.dir().join("cluster.json"))?)?;
+        let endpoints: Vec<Endpoint> = serde_json::from_value(access["endpoints"].take())?;
+        Ok(Client::new(endpoints, Dialer::new(serde_json::from_value(access["token"].take())?)))
     }
 
     /// `forte` with these arguments, on this cluster.

@@ -8,6 +8,7 @@ mod launch;
 use std::process::ExitCode;
 
 use clap::{Parser, builder::PossibleValuesParser};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::harness::{Bench, Result};
 
@@ -32,6 +33,11 @@ struct Cli {
 
 fn main() -> ExitCode {
     let Cli { comparisons, bench } = Cli::parse();
+    // Hundreds of ranks or subscribers take more descriptors than the usual soft limit.
+    let files = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
+        eprintln!("cannot raise the limit on open files: {error}");
+    }
     let mut status = ExitCode::SUCCESS;
     for (name, compare) in COMPARISONS {
         if comparisons.iter().any(|chosen| chosen == name || chosen == "all")
