@@ -1,37 +1,70 @@
-//! How MPI programs find each other.
+//! How unmodified MPI programs find each other: PMI-1 for MPICH, and PMIx for Open MPI.
+//!
+//! Each shepherd runs one [`Server`], which offers both protocols to every rank. Whole-job fences
+//! are gates: the server announces arrivals, and releases ranks only when told that the log has
+//! opened the fence. The data that ranks exchange never enters the log. It stays with the shepherd
+//! that received it, and is copied to the leader's hub, from which other nodes fetch it.
+//!
+//! Any message between server and hub may be lost or repeated, provided that
+//! [`Server::resend`] follows each loss. A new hub starts empty and is rebuilt that way.
 
-use forte_statemachine::{Job, NodeName, RunId, State};
-use serde::{Deserialize, Serialize};
+mod environment;
+mod exchange;
+mod hub;
+mod message;
+mod pmi1;
+mod pmix;
+mod server;
+mod service;
+mod world;
 
-/// A whole job, as MPI sees it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct World;
+use std::path::PathBuf;
 
-impl World {
-    /// The world of a job's current attempt.
-    pub fn of(_: &Job, _: &State) -> Self {
-        Self
-    }
+use forte_statemachine::Rank;
+
+pub(crate) use self::hub::Hub;
+pub use self::{
+    environment::{has_fabric, is_stale},
+    message::{Downstream, Upstream},
+    server::Server,
+    world::World,
+};
+
+/// Something that a server needs its shepherd to know or do.
+#[derive(Debug)]
+pub enum Notice {
+    /// A rank has connected. It may do so again after finalizing.
+    Initialized(Rank),
+    /// A rank has entered a whole-job fence.
+    Fence {
+        /// The fence, counted from 1.
+        number: u32,
+        /// The rank.
+        rank: Rank,
+    },
+    /// A rank has finalized.
+    Finalized(Rank),
+    /// A rank wants the whole job ended.
+    Abort {
+        /// The rank.
+        rank: Rank,
+        /// The status that it gave.
+        code: i32,
+        /// Its message, which may be empty.
+        message: String,
+    },
+    /// A file or tree to delete when the job ends. Dropping the server deletes it too.
+    Cleanup(PathBuf),
+    /// A message for the leader's hub.
+    Hub(Upstream),
 }
 
-/// A message to the hub.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Upstream {}
-
-/// A message from the hub.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Downstream {}
-
-pub(crate) struct Hub;
-
-impl Hub {
-    pub fn new(_: crate::Runtime) -> Self {
-        Self
+/// The same cases on every run. `PROPTEST_CASES` lengthens a run into a fuzzing session.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
     }
-
-    pub fn receive(&self, _: RunId, _: &NodeName, message: Upstream) {
-        match message {}
-    }
-
-    pub fn forget(&self, _: RunId) {}
 }

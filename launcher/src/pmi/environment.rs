@@ -1,0 +1,153 @@
+//! The variables through which an MPI library finds its server.
+
+mod library;
+mod tuning;
+
+use std::{
+    ffi::{OsStr, OsString},
+    fs,
+    net::SocketAddrV4,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use forte_statemachine::placement::NodeShare;
+use uuid::Uuid;
+
+use self::tuning::Settings;
+use super::world::View;
+
+pub(super) type Variables = Vec<(OsString, OsString)>;
+
+/// Looks up a variable that ranks inherit.
+type Inherited<'a> = &'a dyn Fn(&str) -> Option<OsString>;
+
+/// Open MPI's parameters for where it puts shared-memory files.
+const SHARED_MEMORY_PARAMETERS: [&str; 3] =
+    ["btl_vader_backing_directory", "osc_sm_backing_directory", "osc_rdma_backing_directory"];
+
+/// Whether a variable ties a process to some other launcher, and so must not reach a rank.
+pub fn is_stale(name: &OsStr) -> bool {
+    const PREFIXES: [&str; 14] = [
+        "PMI_ID",
+        "PMI_PORT",
+        "PMI_SPAWNED",
+        "PMIX_DSTORE_",
+        "PMIX_SERVER_",
+        "PMIX_VERSION",
+        "OMPI_MCA_ess",
+        "OMPI_MCA_orte_ess_",
+        "OMPI_MCA_orte_hnp_uri",
+        "OMPI_MCA_orte_jobfam_session_dir",
+        "OMPI_MCA_orte_local_daemon_uri",
+        "OMPI_MCA_orte_precondition_transports",
+        "OMPI_MCA_orte_top_session_dir",
+        "OMPI_APP_CTX_NUM_PROCS",
+    ];
+    name == "OMPI_MCA_orte_launch"
+        || PREFIXES.iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
+}
+
+/// Whether this machine may have InfiniBand, RoCE, Omni-Path, EFA, Slingshot or a like fabric.
+pub fn has_fabric() -> bool {
+    let has_devices = |class: &str| {
+        fs::read_dir(Path::new("/sys/class").join(class)).is_ok_and(|mut it| it.next().is_some())
+    };
+    // Every machine has a loopback device, so without one we cannot see its hardware at all.
+    !Path::new("/sys/class/net/lo").exists()
+        || ["infiniband", "cxi", "gni", "bxi"].into_iter().any(has_devices)
+}
+
+/// What MPI is told about the machine that it runs on.
+#[derive(Clone)]
+pub(super) struct Machine {
+    /// Never the node's name, which MPI might look up although no resolver knows it.
+    pub hostname: String,
+    /// Whether ranks should yield when they have nothing to do.
+    pub crowded: bool,
+}
+
+impl Machine {
+    pub fn holding(share: &NodeShare) -> Self {
+        let cpus = rustix::thread::sched_getaffinity(None).map_or(u32::MAX, |cpus| cpus.count());
+        Self {
+            hostname: rustix::system::uname().nodename().to_string_lossy().into(),
+            crowded: share.oversubscribed || share.ranks.len() > cpus,
+        }
+    }
+}
+
+pub(super) struct Environment {
+    view: View,
+    machine: Machine,
+    address: SocketAddrV4,
+    shared_memory: Option<PathBuf>,
+    tuned: Vec<(String, String)>,
+}
+
+impl Environment {
+    pub fn new(view: View, machine: Machine, share: &NodeShare, address: SocketAddrV4) -> Self {
+        // A node that is not named after its machine may share it with another of the job's nodes,
+        // and Open MPI would give the files of both the same names.
+        let may_share = view.world.layout.nodes > 1 && share.node.as_str() != machine.hostname;
+        let shared_memory = may_share.then(|| format!("/dev/shm/forte-{}", Uuid::new_v4()).into());
+        Self { view, machine, address, shared_memory, tuned: Vec::new() }
+    }
+
+    /// A directory that Open MPI is told to use, and that must be made before it does.
+    pub fn shared_memory(&self) -> Option<&Path> {
+        self.shared_memory.as_deref()
+    }
+
+    pub fn tuned(&self) -> &[(String, String)] {
+        &self.tuned
+    }
+
+    pub fn for_program(&mut self, program: &Path, inherited: Inherited) -> Variables {
+        let world = &self.view.world;
+        let uri = format!("forte.0;tcp4://{}", self.address);
+        let mut variables: Variables = [
+            ("PMIX_NAMESPACE", &*world.namespace()),
+            ("PMIX_SERVER_URI41", &uri),
+            ("PMIX_SERVER_URI3", &uri),
+            ("PMIX_HOSTNAME", &self.machine.hostname),
+            ("PMIX_GDS_MODULE", "hash"),
+            ("PMIX_SECURITY_MODE", "native"),
+            ("PMIX_BFROP_BUFFER_TYPE", "PMIX_BFROP_BUFFER_NON_DESC"),
+            ("OMPI_UNIVERSE_SIZE", &world.universe.to_string()),
+            // Without these, Open MPI 4 takes itself for a singleton, or prefers a batch system.
+            ("OMPI_MCA_schizo", "ompi"),
+            ("PMIX_ID", "forte"),
+        ]
+        .map(|(name, value)| (name.into(), value.into()))
+        .into();
+        if !world.inherited.is_empty() {
+            variables.push(("PMI_SPAWNED".into(), "1".into()));
+        }
+
+        let mut settings = Settings::new(program, inherited);
+        // MPICH 5 refuses to choose between two protocols.
+        settings.offer("MPIR_CVAR_PMI_VERSION", "1");
+        if self.machine.crowded {
+            settings.offer_parameter("mpi_oversubscribe", "1");
+        }
+        if let Some(directory) = self.shared_memory.as_deref().and_then(Path::to_str) {
+            for parameter in SHARED_MEMORY_PARAMETERS {
+                settings.offer_parameter(parameter, directory);
+            }
+        }
+        let needed = settings.take();
+        if world.tune {
+            settings.remedy_delays(world.fabric);
+        }
+        let tuned = settings.take();
+        for remedy in &tuned {
+            if !self.tuned.contains(remedy) {
+                self.tuned.push(remedy.clone());
+            }
+        }
+        let chosen = needed.into_iter().chain(tuned);
+        variables.extend(chosen.map(|(name, value)| (name.into(), value.into())));
+        variables
+    }
+}

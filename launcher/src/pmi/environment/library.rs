@@ -1,0 +1,99 @@
+//! Finds the MPI library that a program will load, as the dynamic loader would. See ld.so(8).
+
+use std::{
+    env,
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+use elf::{ElfStream, abi, endian::AnyEndian};
+
+use super::Inherited;
+
+/// A program or shared library.
+struct Object {
+    needed: Vec<String>,
+    /// Where to look for those before `LD_LIBRARY_PATH`, and after it.
+    rpath: Vec<PathBuf>,
+    runpath: Vec<PathBuf>,
+}
+
+impl Object {
+    fn read(path: &Path) -> Option<Self> {
+        let mut elf = ElfStream::<AnyEndian, _>::open_stream(File::open(path).ok()?).ok()?;
+        let sections = elf.section_headers();
+        let dynamic = sections.iter().find(|section| section.sh_type == abi::SHT_DYNAMIC)?;
+        let strings = *sections.get(dynamic.sh_link as usize)?;
+        let entries: Vec<_> =
+            elf.dynamic().ok()??.iter().map(|it| (it.d_tag, it.d_val())).collect();
+        let strings = elf.section_data_as_strtab(&strings).ok()?;
+        let values = |tag| {
+            let offsets = entries.iter().filter(move |entry| entry.0 == tag);
+            offsets.filter_map(|entry| strings.get(entry.1 as usize).ok())
+        };
+        let directories = |tag| {
+            let expand = |list: &str| {
+                let origin = fs::canonicalize(path).ok()?.parent()?.to_str()?.to_owned();
+                Some(list.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin))
+            };
+            let list = values(tag).next().and_then(expand);
+            list.iter().flat_map(env::split_paths).collect()
+        };
+        Some(Self {
+            needed: values(abi::DT_NEEDED).map(Into::into).collect(),
+            rpath: directories(abi::DT_RPATH),
+            runpath: directories(abi::DT_RUNPATH),
+        })
+    }
+
+    fn locate(&self, name: &str, inherited: Inherited) -> Option<PathBuf> {
+        let rpath = self.rpath.iter().filter(|_| self.runpath.is_empty()).cloned();
+        let library_path = inherited("LD_LIBRARY_PATH");
+        let library_path = library_path.iter().flat_map(env::split_paths);
+        let directories = rpath.chain(library_path).chain(self.runpath.iter().cloned());
+        let mut candidates = directories.map(|directory| directory.join(name));
+        candidates.find(|path| path.exists()).or_else(|| in_loader_cache(name))
+    }
+}
+
+/// The cache ends with each library's full path, as a C string. If it offers a choice, we are
+/// not sure enough.
+fn in_loader_cache(name: &str) -> Option<PathBuf> {
+    let cache = fs::read("/etc/ld.so.cache").ok()?;
+    let ending = format!("/{name}\0");
+    let mut paths = memchr::memmem::find_iter(&cache, &ending).filter_map(|at| {
+        let start = memchr::memrchr(0, &cache[..at])? + 1;
+        str::from_utf8(&cache[start..at + ending.len() - 1]).ok()
+    });
+    paths.next().filter(|_| paths.next().is_none()).map(Into::into)
+}
+
+/// The parts of MPI that a program loads before its `main`.
+#[derive(Debug, Default)]
+pub(super) struct Libraries(Vec<(String, PathBuf)>);
+
+impl Libraries {
+    /// For a program that does not name MPI itself, this reads only the program's headers.
+    pub fn of(program: &Path, inherited: Inherited) -> Self {
+        const FOLLOWED: [&str; 4] = ["libmpi", "libopen-pal", "libucp.", "libucs."];
+        let mut found = Self::default();
+        let mut unread = vec![program.to_owned()];
+        while let Some(object) = unread.pop().and_then(|path| Object::read(&path)) {
+            for name in &object.needed {
+                if FOLLOWED.iter().any(|prefix| name.starts_with(prefix))
+                    && found.named(name).is_none()
+                    && let Some(path) = object.locate(name, inherited)
+                {
+                    found.0.push((name.clone(), path.clone()));
+                    unread.push(path);
+                }
+            }
+        }
+        found
+    }
+
+    /// The library whose name starts with `prefix`.
+    pub fn named(&self, prefix: &str) -> Option<&Path> {
+        self.0.iter().find(|(name, _)| name.starts_with(prefix)).map(|(_, path)| &**path)
+    }
+}
