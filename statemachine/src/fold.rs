@@ -7,6 +7,8 @@
 mod commands;
 mod gates;
 mod reports;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::BTreeSet, sync::Arc};
 

@@ -1,0 +1,50 @@
+use super::*;
+
+/// A parent on `a` and `b`, and its child on `c`.
+fn family(parent: Value) -> (Story, JobId, JobId) {
+    let (mut story, parent) = Story::running(parent);
+    let spec = json!({"parent": parent, "apps": [{"argv": ["child"], "procs": 2}]});
+    let child = story.submit(spec).unwrap();
+    story.start(child);
+    (story, parent, child)
+}
+
+fn finish_parent(story: &mut Story, parent: JobId) {
+    story.report(parent, "a", exited("0-1", Exit::SUCCESS));
+    story.report(parent, "b", exited("2-3", Exit::SUCCESS));
+}
+
+#[test]
+fn a_child_may_outlive_its_parents_ranks_for_a_while() {
+    let (mut story, parent, child) = family(json!({"ending": {"child_timeout": 5}}));
+    assert_eq!(story.job(parent).bookmark, Some("c".into()));
+    finish_parent(&mut story, parent);
+    story.wait(4);
+    assert_eq!((story.job(child).run.stop, story.job(parent).ended), (None, None));
+    story.wait(1);
+    story.obey(child);
+    assert_eq!(story.result(child).0, JobState::Cancelled);
+    assert_eq!(story.result(parent), (JobState::Succeeded, Some(0)));
+}
+
+#[test]
+fn a_failed_child_fails_its_parent_unless_reported_separately() {
+    for (separately, status) in [(false, 6), (true, 0)] {
+        let (mut story, parent, child) =
+            family(json!({"ending": {"children_separately": separately}}));
+        finish_parent(&mut story, parent);
+        story.report(child, "c", exited("0-1", Exit::Code(6)));
+        assert_eq!(story.result(parent).1, Some(status));
+    }
+}
+
+#[test]
+fn stopping_a_parent_stops_its_children_and_takes_no_more() {
+    let (mut story, parent, child) = family(json!({}));
+    assert!(story.state.descends_from(child, parent) && !story.state.descends_from(parent, child));
+    story.command(parent, Command::Cancel { signal: Some(Signal::INT) }).unwrap();
+    assert_eq!(story.submit(json!({"parent": parent})), Err(Rejection::NotRunning(parent)));
+    story.obey(parent);
+    story.obey(child);
+    assert_eq!([parent, child].map(|job| story.result(job)), [(JobState::Cancelled, Some(130)); 2]);
+}
