@@ -11,7 +11,8 @@ use std::{sync::Arc, time::Duration};
 
 use forte_registry::{
     Registry,
-    net::{Endpoint, Token},
+    net::Token,
+    raft::{Member, Replica},
 };
 use forte_statemachine::{
     Accepted, Arrival, Attempt, Command, Fact, Job, JobId, NodeCommand, NodeName, Rejection, Round,
@@ -225,8 +226,8 @@ impl Runtime {
     }
 
     /// Every server. A standalone runtime has none to dial.
-    pub(crate) fn endpoints(&self) -> Vec<Endpoint> {
-        Vec::new()
+    pub(crate) fn members(&self) -> watch::Receiver<Vec<Member>> {
+        self.registry().replica().map_or_else(|| watch::channel(Vec::new()).1, Replica::members)
     }
 }
 

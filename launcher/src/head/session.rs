@@ -121,8 +121,10 @@ async fn direct_in(runtime: &Runtime, session: &Session, term: &Term) -> Option<
         tokio::time::sleep(RETRY).await;
     }
     let (agent, mut orders, mut announced) = (&session.agent, Orders::default(), None);
+    let mut members = runtime.members();
     loop {
-        let endpoints = runtime.endpoints();
+        let endpoints: Vec<_> =
+            members.borrow_and_update().iter().map(|it| it.endpoint.clone()).collect();
         // Taken first, so that each follows the assignment of the run that it is about.
         let posted = std::mem::take(&mut *session.posted.lock());
         let mut messages = Vec::new();
@@ -147,7 +149,10 @@ async fn direct_in(runtime: &Runtime, session: &Session, term: &Term) -> Option<
         for message in messages.into_iter().chain(posted) {
             session.tx.send(message).await.ok()?;
         }
-        session.woken.notified().await;
+        tokio::select! {
+            () = session.woken.notified() => {}
+            Ok(()) = members.changed() => {}
+        }
     }
 }
 
