@@ -17,6 +17,7 @@ mod jobs;
 mod metrics;
 mod nodes;
 mod page;
+mod registry;
 mod server;
 
 pub use client::{Client, ClientError};
@@ -31,4 +32,8 @@ pub use jobs::{
 };
 pub use nodes::{NodeMap, NodePage, NodeQuery, NodeView, Tenant};
 pub use page::MAX_PAGE_ROWS;
+pub use registry::{
+    Counter, CurrentKeys, KeyPage, KeyQuery, NamePaging, PutOptions, SegmentPage, TriggerPage,
+    WatchStart,
+};
 pub use server::serve;
