@@ -2,8 +2,12 @@
 //!
 //! `cargo build --release --workspace && target/release/forte-benches all`
 
+#[cfg(feature = "etcd")]
+pub mod etcd;
 pub mod harness;
 mod launch;
+#[cfg(feature = "etcd")]
+mod registry;
 
 use std::process::ExitCode;
 
@@ -17,6 +21,14 @@ type Comparison = fn(&Bench) -> Result<()>;
 const COMPARISONS: &[(&str, Comparison)] = &[
     // In the order in which `all` runs them.
     ("launch", launch::compare),
+    #[cfg(feature = "etcd")]
+    ("keys", registry::keys),
+    #[cfg(feature = "etcd")]
+    ("subscribers", registry::subscribers),
+    #[cfg(feature = "etcd")]
+    ("gates", registry::gates),
+    #[cfg(feature = "etcd")]
+    ("memory", registry::memory),
 ];
 
 /// Time Forte side by side with its peers.
