@@ -1,5 +1,6 @@
 //! What the tests share. Every wait has a limit, and every process is removed by its id.
 
+pub mod hosts;
 mod mpi;
 mod process;
 mod site;
@@ -9,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use hosts::Hosts;
 pub use mpi::Mpi;
 pub use process::{Drive, FORTE, Finished, Running, command, is_alive, process_state, signal};
 pub use rustix::process::Signal;
