@@ -1,37 +1,111 @@
 //! The command tree, and the way from a command line to an exit status.
+//!
+//! `run` and `mpirun` have a parser of their own, and are recognised before clap builds anything.
 
-use std::{ffi::OsString, process::ExitCode};
+use std::{
+    ffi::{OsStr, OsString},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use clap::{Parser, Subcommand};
 
-use crate::{context::Context, error::Result};
+use crate::{
+    cluster::ClusterCommand,
+    context::Context,
+    error::{Error, Result},
+    events::Events,
+    install,
+    nodes::{NodeCommand, Nodes},
+    server,
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  forte run -n 4 ./app                         on this machine, with no set-up
+  forte cluster up ~/demo --nodes 3 --slots 4
+  export FORTE_CLUSTER=~/demo
+  forte run --detach -n 12 ./app               prints the job's id
+  forte status 1 --watch";
 
 /// Launch and supervise parallel jobs, with no single point of failure.
 #[derive(Parser)]
-#[command(name = "forte", version, max_term_width = 100)]
+#[command(name = "forte", version, max_term_width = 100, after_help = EXAMPLES)]
 pub struct Cli {
     #[command(flatten)]
     context: Context,
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Command,
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    #[command(flatten)]
+    Client(Box<ClientCommand>),
+    /// Be one server of a cluster; `cluster up` starts these
+    Server {
+        /// The server's directory, which holds server.json
+        dir: PathBuf,
+    },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages to a directory
+    Man { dir: PathBuf },
+    /// Make links to this program named mpirun, mpiexec and torchrun
+    #[command(after_help = "Example:\n  forte links ~/.local/bin")]
+    Links { dir: PathBuf },
+}
 
-impl Command {
+/// The commands that talk to a runtime.
+#[derive(Subcommand)]
+enum ClientCommand {
+    /// Follow what happens, or run a command for each event
+    Events(Events),
+    /// List nodes
+    Nodes(Nodes),
+    /// Drain, resume, remove or inspect a node
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// Start, inspect or stop a cluster
+    #[command(subcommand)]
+    Cluster(ClusterCommand),
+}
+
+impl ClientCommand {
     async fn execute(self, context: &Context) -> Result<ExitCode> {
-        match self {}
+        match self {
+            Self::Events(command) => command.execute(context).await,
+            Self::Nodes(command) => command.execute(context).await,
+            Self::Node(command) => command.execute(context).await,
+            Self::Cluster(command) => command.execute(context).await,
+        }
     }
 }
 
 /// Parses and executes a command line.
-pub fn main(args: Vec<OsString>) -> ExitCode {
+pub fn main(mut args: Vec<OsString>) -> ExitCode {
+    let called_as = args.first().and_then(|path| Path::new(path).file_stem()?.to_str());
+    match called_as {
+        Some("mpirun" | "mpiexec") => args.insert(1, "mpirun".into()),
+        Some("torchrun") => args.insert(1, "torchrun".into()),
+        _ => {}
+    }
     let Cli { context, command } = Cli::parse_from(args);
-    let Some(command) = command else { return ExitCode::SUCCESS };
+    let status = match command {
+        Command::Client(command) => block_on(command.execute(&context)),
+        Command::Server { dir } => server::main(&dir),
+        Command::Completions { shell } => install::completions(shell),
+        Command::Man { dir } => install::man_pages(&dir),
+        Command::Links { dir } => install::links(&dir),
+    };
+    status.unwrap_or_else(|error| error.report(context.json))
+}
+
+/// Runs `work` on this thread, and does not wait for what it leaves behind, such as a stuck write.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    runtime
-        .map_err(crate::error::Error::io("start"))
-        .and_then(|runtime| runtime.block_on(command.execute(&context)))
-        .unwrap_or_else(|error| error.report(context.json))
+    let runtime = runtime.map_err(Error::io("start"))?;
+    let outcome = runtime.block_on(work);
+    runtime.shutdown_background();
+    outcome
 }

@@ -6,8 +6,8 @@ use std::{
     path::PathBuf,
 };
 
-use forte_api::Client;
-use serde::Serialize;
+use forte_api::{Client, ClientError};
+use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     access::Access,
@@ -58,6 +58,11 @@ impl Context {
             print(text(object))
         }
     }
+
+    /// Prints `object` under `--json`, and otherwise nothing.
+    pub fn acknowledge(&self, object: &impl Serialize) -> Result<()> {
+        self.report(object, |_| "")
+    }
 }
 
 /// Writes to stdout. Unlike `print!`, it does not panic when the reader has gone.
@@ -65,4 +70,33 @@ pub fn print(text: impl Display) -> Result<()> {
     let mut stdout = io::stdout().lock();
     let written = stdout.write_all(text.to_string().as_bytes());
     written.and_then(|()| stdout.flush()).map_err(Error::Output)
+}
+
+/// Writes to stderr, in one piece.
+pub fn print_to_stderr(text: impl Display) {
+    // With stderr gone there is nobody left to tell.
+    let _ = io::stderr().write_all(text.to_string().as_bytes());
+}
+
+/// Every row of a paged list. `page` gives the rows after a cursor, and the next cursor.
+pub async fn all_pages<Row, Cursor>(
+    page: impl AsyncFn(Option<Cursor>) -> Result<(Vec<Row>, Option<Cursor>), ClientError>,
+) -> Result<Vec<Row>> {
+    let (mut rows, mut next) = page(None).await?;
+    while next.is_some() {
+        let more;
+        (more, next) = page(next).await?;
+        rows.extend(more);
+    }
+    Ok(rows)
+}
+
+/// Reads a state or a step by the word that the API has for it.
+pub fn variant<T: DeserializeOwned>(word: &str) -> serde_json::Result<T> {
+    serde_json::from_value(word.to_lowercase().into())
+}
+
+/// The word that the API has for a state or a step.
+pub fn word(variant: &impl Serialize) -> String {
+    std::fmt::from_fn(|f| variant.serialize(f)).to_string()
 }

@@ -1,14 +1,19 @@
 //! Why a command failed, and the exit status that says so.
 
-use std::{fmt::Display, io, process::ExitCode};
+use std::{fmt::Display, io, path::PathBuf, process::ExitCode};
 
 use forte_api::ClientError;
+use forte_statemachine::NodeName;
 use serde_json::json;
 
-use crate::{access::AccessError, table::plain_lines};
+use crate::{access::AccessError, cluster::ClusterError, events::EventsError, home::HomeError, table::plain_lines};
 
+/// What was asked for did not come about, through no fault of the asking.
+pub const FAILURE: u8 = 1;
 /// Bad usage or input.
 pub const USAGE: u8 = 2;
+/// A time limit passed.
+pub const TIMED_OUT: u8 = 124;
 /// Forte's own failure.
 pub const OWN_FAILURE: u8 = 125;
 /// What a shell reports for a process that SIGPIPE ended.
@@ -28,10 +33,33 @@ pub enum Error {
     Access(#[from] AccessError),
     #[error(transparent)]
     Client(#[from] ClientError),
+    #[error(transparent)]
+    Open(#[from] forte_registry::OpenError),
+    #[error(transparent)]
+    Stopped(#[from] forte_registry::raft::Stop),
+    #[error(transparent)]
+    Cluster(#[from] ClusterError),
+    #[error(transparent)]
+    Home(#[from] HomeError),
+    #[error(transparent)]
+    Events(#[from] EventsError),
+    #[error("{0} is another host; start a cluster there, and run the job on that")]
+    RemoteHost(NodeName),
+    #[error("{0} is another program; remove it, or make the links in another directory")]
+    NameTaken(PathBuf),
+    #[error("FORTE_LOG: {0}")]
+    LogFilter(tracing_subscriber::filter::ParseError),
     #[error("cannot write the output: {0}")]
     Output(io::Error),
     #[error("cannot {action}: {source}")]
     Io { action: String, source: io::Error },
+}
+
+/// A standalone job's errors read as a cluster's do.
+impl From<forte_launcher::Error> for Error {
+    fn from(error: forte_launcher::Error) -> Self {
+        ClientError::Refused(error.into()).into()
+    }
 }
 
 impl Error {
@@ -44,9 +72,16 @@ impl Error {
     fn class(&self) -> (&str, u8) {
         match self {
             Self::NoCluster | Self::Access(_) => ("no-cluster", USAGE),
-            Self::Client(ClientError::Refused(error)) => {
-                (&error.code, if error.status.is_client_error() { USAGE } else { OWN_FAILURE })
-            }
+            Self::Client(ClientError::Refused(error)) => match &*error.code {
+                code @ "gate-failed" => (code, FAILURE),
+                code @ "gate-timeout" => (code, TIMED_OUT),
+                code if error.status.is_client_error() => (code, USAGE),
+                code => (code, OWN_FAILURE),
+            },
+            Self::Cluster(error) => error.class(),
+            Self::Events(EventsError::Handler(..)) => ("command-failed", FAILURE),
+            Self::Events(_) | Self::Home(_) | Self::NameTaken(_) | Self::LogFilter(_) | Self::RemoteHost(_) => ("invalid-input", USAGE),
+            Self::Open(_) | Self::Stopped(_) => ("internal", OWN_FAILURE),
             Self::Client(_) => ("unavailable", OWN_FAILURE),
             Self::Output(_) | Self::Io { .. } => ("io", OWN_FAILURE),
         }
@@ -68,7 +103,5 @@ impl Error {
 
 /// Writes one of Forte's own messages to stderr, in one piece and free of terminal escapes.
 pub fn say(message: impl Display) {
-    let text = format!("forte: {}\n", plain_lines(&message.to_string()));
-    // With stderr gone there is nobody left to tell.
-    let _ = io::Write::write_all(&mut io::stderr(), text.as_bytes());
+    crate::context::print_to_stderr(format_args!("forte: {}\n", plain_lines(&message.to_string())));
 }

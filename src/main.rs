@@ -5,6 +5,15 @@ mod command;
 mod context;
 mod error;
 mod table;
+mod agent;
+mod cluster;
+mod daemon;
+mod events;
+mod home;
+mod install;
+mod logging;
+mod nodes;
+mod server;
 
 use std::process::ExitCode;
 

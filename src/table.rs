@@ -6,6 +6,7 @@ use std::{
 };
 
 use anstyle::{AnsiColor, Style};
+use forte_statemachine::Span;
 use unicode_width::UnicodeWidthStr;
 
 /// Rows under a header. Colour is used only on a terminal.
@@ -60,6 +61,13 @@ impl<const N: usize> Display for Table<N> {
 /// A cell that may have no value.
 pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
+}
+
+/// A length of time in its two largest units, such as `3h 12m`.
+pub fn brief(span: Span) -> String {
+    let millis = span.as_millis();
+    let rounded = Span::from_millis(if millis < 1000 { millis } else { millis - millis % 1000 });
+    rounded.to_string().split(' ').take(2).collect::<Vec<_>>().join(" ")
 }
 
 /// One line of text, with control characters and direction overrides spelled out.

@@ -1,0 +1,123 @@
+//! `forte cluster`: a cluster kept in one directory.
+//!
+//! ```text
+//! DIR/cluster.json   endpoints and token, for clients
+//! DIR/roster.json    who belongs to it
+//! DIR/server1/       a server's settings, log and data
+//! DIR/node1/         an agent's settings, log and spooled output
+//! ```
+
+mod down;
+mod roster;
+mod start;
+mod up;
+
+use std::{path::PathBuf, process::ExitCode, time::Duration};
+
+use forte_api::{ClientError, ClusterView, ServerView};
+
+pub use self::roster::{Cluster, Seat};
+use crate::{
+    context::Context,
+    error::{Error, OWN_FAILURE, Result, USAGE, say},
+    nodes::node_table,
+    table::{Table, or_dash},
+};
+
+#[derive(clap::Subcommand)]
+pub enum ClusterCommand {
+    /// Start servers and agents in the background, or restart whichever are down
+    Up(up::Up),
+    /// Show the servers, the leader and the nodes
+    Status { dir: Option<PathBuf> },
+    /// End every job, and stop every server and agent; the history stays in the directory
+    Down { dir: Option<PathBuf> },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClusterError {
+    #[error("{0} is in the way of a new cluster; choose another directory")]
+    InTheWay(PathBuf),
+    #[error("this cluster has {0} server(s); leave out --servers, or start another cluster")]
+    ServerCount(usize),
+    #[error("{0} was not made by `forte cluster up`, so its processes cannot be managed from here")]
+    NoRoster(PathBuf),
+    #[error("no free port was found on loopback")]
+    NoPort,
+    #[error("{member} stopped while starting: {said}")]
+    Stopped { member: String, said: String },
+    #[error("the cluster is still not ready, for want of {missing}; see the logs in {dir}")]
+    NotReady { missing: String, dir: PathBuf },
+}
+
+impl ClusterError {
+    /// The code in the JSON error object, and the exit status.
+    pub fn class(&self) -> (&'static str, u8) {
+        match self {
+            Self::InTheWay(_) | Self::ServerCount(_) | Self::NoRoster(_) => ("invalid-cluster", USAGE),
+            Self::NoPort | Self::Stopped { .. } | Self::NotReady { .. } => ("not-started", OWN_FAILURE),
+        }
+    }
+}
+
+impl ClusterCommand {
+    pub async fn execute(self, context: &Context) -> Result<ExitCode> {
+        match self {
+            Self::Up(up) => up.execute(context).await,
+            Self::Status { dir } => {
+                status(&Context { cluster: dir.or(context.cluster.clone()), ..context.clone() }).await
+            }
+            Self::Down { dir } => {
+                let dir = dir.or(context.cluster_dir()).ok_or(Error::NoCluster)?;
+                Cluster::open(&dir)?.down().await.map(|()| ExitCode::SUCCESS)
+            }
+        }
+    }
+}
+
+async fn status(context: &Context) -> Result<ExitCode> {
+    let (view, status) = match context.client()?.with_patience(Duration::ZERO).cluster().await {
+        Ok(view) => (view, ExitCode::SUCCESS),
+        Err(error @ ClientError::Unavailable(_)) => {
+            let Some(Ok(cluster)) = context.cluster_dir().as_deref().map(Cluster::read) else {
+                return Err(error.into());
+            };
+            say(format!("no server answers; try `forte cluster up {}`", cluster.home.path().display()));
+            (all_down(&cluster), OWN_FAILURE.into())
+        }
+        Err(error) => return Err(error.into()),
+    };
+    context.report(&view, describe)?;
+    Ok(status)
+}
+
+fn all_down(cluster: &Cluster) -> ClusterView {
+    let servers = cluster.roster.servers.iter().map(|server| ServerView {
+        id: server.id,
+        endpoint: server.endpoint.clone(),
+        pid: None,
+        up: false,
+        voter: true,
+        lag: None,
+        disk_full: false,
+    });
+    let (nodes, jobs) = Default::default();
+    ClusterView { leader: None, term: 0, servers: servers.collect(), nodes, jobs }
+}
+
+fn describe(view: &ClusterView) -> String {
+    let mut servers = Table::new(["SERVER", "STATE", "ENDPOINT", "LAG", "PID"]);
+    for server in &view.servers {
+        let state = match server {
+            ServerView { up: false, .. } => "down",
+            ServerView { disk_full: true, .. } => "disk-full",
+            ServerView { voter: false, .. } => "learner",
+            _ if view.leader == Some(server.id) => "leader",
+            _ => "follower",
+        };
+        let (lag, pid) = (or_dash(server.lag), or_dash(server.pid));
+        servers.row([&server.id, &state, &server.endpoint, &lag, &pid]);
+    }
+    let caveat = view.leader.map_or("No leader: most of the servers must be up.\n", |_| "");
+    format!("{servers}{caveat}\n{}", node_table(&view.nodes))
+}

@@ -1,0 +1,86 @@
+//! Starting and stopping one server or agent. Nothing else in `cluster` touches a process.
+
+use std::{
+    fs,
+    os::unix::process::CommandExt,
+    process::{Child, Command, Stdio},
+    time::Duration,
+};
+
+use rustix::process::Signal;
+
+use super::{
+    ClusterError,
+    roster::{Member, Role},
+};
+use crate::{
+    agent,
+    error::{Error, Result},
+    server,
+};
+
+/// What a member says before its log is open, or as it crashes.
+const STDERR_FILE: &str = "stderr";
+
+/// How long a member may take to stop before it is killed.
+const STOP_GRACE: Duration = Duration::from_secs(10);
+
+/// A member that has just been started.
+pub struct Started {
+    member: Member,
+    process: Child,
+}
+
+impl Member {
+    /// Its process id, if it is running.
+    pub fn pid(&self) -> Option<u32> {
+        self.home.holder().map(|pid| pid.as_raw_pid().unsigned_abs())
+    }
+
+    /// Starts it in the background. Its settings, token included, go through a file.
+    pub fn start(self) -> Result<Started> {
+        self.home.create()?;
+        let subcommand = match &self.role {
+            Role::Server(settings) => self.home.save(server::SETTINGS_FILE, settings).map(|()| "server"),
+            Role::Agent(settings) => self.home.save(agent::SETTINGS_FILE, settings).map(|()| "agent"),
+        }?;
+        let binary = std::env::current_exe().map_err(Error::io("find this program"))?;
+        let mut command = Command::new(binary);
+        command.arg0("forte").arg(subcommand).arg(self.home.path()).current_dir("/");
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(self.home.create_file(STDERR_FILE)?);
+        let process = detach(&mut command).spawn().map_err(Error::io(format!("start {}", self.name)))?;
+        Ok(Started { member: self, process })
+    }
+
+    /// Stops it, if it is running. An agent's jobs are ended too.
+    pub async fn stop(&self) -> Result<()> {
+        self.home.evict(Signal::TERM, STOP_GRACE).await?;
+        Ok(())
+    }
+}
+
+impl Started {
+    /// Fails, with its last words, if it has exited.
+    pub fn check(&mut self) -> Result<(), ClusterError> {
+        let Ok(Some(status)) = self.process.try_wait() else { return Ok(()) };
+        let stderr = fs::read_to_string(self.member.home.join(STDERR_FILE)).unwrap_or_default();
+        let said = match stderr.trim().trim_start_matches("forte: ") {
+            "" => status.to_string(),
+            said => said.to_owned(),
+        };
+        Err(ClusterError::Stopped { member: self.member.name.clone(), said })
+    }
+}
+
+/// Gives the process a session of its own, and none of the descriptors that this one inherited:
+/// whoever waits for one of those to close would wait for as long as the cluster lives.
+#[allow(unsafe_code, reason = "the standard library has no stable way to do either")]
+fn detach(command: &mut Command) -> &mut Command {
+    // SAFETY: between fork and exec the closure makes two system calls, and touches no memory.
+    unsafe {
+        command.pre_exec(|| {
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            Ok(rustix::process::setsid().map(drop)?)
+        })
+    }
+}

@@ -1,0 +1,47 @@
+//! What servers and agents share: a directory of their own, a log in it, and a way to be stopped.
+
+use std::{fs::File, path::Path, process::ExitCode};
+
+use serde::de::DeserializeOwned;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{
+    error::{Error, Result},
+    home::Home,
+    logging,
+};
+
+pub struct Daemon {
+    pub home: Home,
+    _claim: File,
+}
+
+impl Daemon {
+    /// Reads the settings in `dir`, claims it, and starts the log there.
+    pub fn enter<S: DeserializeOwned>(dir: &Path, settings_file: &str) -> Result<(Self, S)> {
+        let home = Home::at(dir)?;
+        let settings = home.load(settings_file)?;
+        let daemon = Self { _claim: home.claim()?, home };
+        logging::start(daemon.home.join("log"))?;
+        Ok((daemon, settings))
+    }
+
+    /// Has the log say how the process ended.
+    pub fn finish(&self, outcome: Result<()>) -> Result<ExitCode> {
+        outcome.inspect_err(|error| tracing::error!(%error, "failed"))?;
+        tracing::info!("stopped");
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Completes at SIGTERM or SIGINT. Both are caught from the moment of this call.
+pub fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let catch = |kind| signal(kind).map_err(Error::io("catch signals"));
+    let (mut term, mut int) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = term.recv() => {}
+            _ = int.recv() => {}
+        }
+    })
+}

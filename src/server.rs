@@ -1,0 +1,115 @@
+//! `forte server`: one member of the replicated log, with the HTTP API.
+
+use std::{path::Path, process::ExitCode};
+
+use forte_launcher::Runtime;
+use forte_registry::{
+    Registry, Retention,
+    net::{Acceptor, ClusterId, Dialer, Token},
+    raft::{self, Stop},
+};
+use forte_statemachine::Span;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpListener;
+
+use crate::{
+    cluster::Seat,
+    command::block_on,
+    daemon::{self, Daemon},
+    error::{Error, Result},
+};
+
+/// The file in a server's directory that holds its [`Settings`].
+pub const SETTINGS_FILE: &str = "server.json";
+/// The directory there that holds the replicated log and the history.
+pub const DATA_DIR: &str = "data";
+
+#[derive(Serialize, Deserialize)]
+pub struct Settings {
+    #[serde(flatten)]
+    pub seat: Seat,
+    pub cluster: ClusterId,
+    pub token: Token,
+    /// The cluster's first servers; none for a server that is added later.
+    #[serde(default)]
+    pub founders: Vec<Seat>,
+    #[serde(default)]
+    pub tuning: Tuning,
+}
+
+/// What all of a cluster's servers are told alike. Each adopts a change when it next starts.
+#[derive(Clone, Copy, Default, Serialize, Deserialize, clap::Args)]
+#[serde(default)]
+pub struct Tuning {
+    /// The silence after which a node is lost [default: 10s]
+    #[arg(long, value_name = "DURATION")]
+    node_timeout: Option<Span>,
+    /// How long history is kept [default: 30days]
+    #[arg(long, value_name = "DURATION")]
+    retain_age: Option<Span>,
+    /// How much history is kept [default: 1 GiB]
+    #[arg(long, value_name = "BYTES")]
+    retain_bytes: Option<u64>,
+    /// How much log is applied between snapshots
+    #[arg(long, value_name = "BYTES", hide = true)]
+    snapshot_after_bytes: Option<u64>,
+}
+
+impl Tuning {
+    /// These settings, with `earlier` ones where none is given.
+    pub fn or(self, earlier: Self) -> Self {
+        Self {
+            node_timeout: self.node_timeout.or(earlier.node_timeout),
+            retain_age: self.retain_age.or(earlier.retain_age),
+            retain_bytes: self.retain_bytes.or(earlier.retain_bytes),
+            snapshot_after_bytes: self.snapshot_after_bytes.or(earlier.snapshot_after_bytes),
+        }
+    }
+
+    fn retention(self) -> Retention {
+        let Retention { age, bytes } = Retention::default();
+        Retention { age: self.retain_age.map_or(age, Into::into), bytes: self.retain_bytes.unwrap_or(bytes) }
+    }
+}
+
+/// Serves until SIGTERM or SIGINT, and then hands leadership over before it stops.
+pub fn main(dir: &Path) -> Result<ExitCode> {
+    let (daemon, settings) = Daemon::enter(dir, SETTINGS_FILE)?;
+    // Every agent, client and subscriber takes a descriptor.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })
+        .map_err(Error::io("raise the limit on open files"))?;
+    daemon.finish(block_on(serve(&daemon, settings)))
+}
+
+async fn serve(daemon: &Daemon, settings: Settings) -> Result<()> {
+    let Settings { seat: Seat { id, endpoint }, cluster, token, founders, tuning } = settings;
+    let stop = daemon::stop_signal()?;
+
+    let dialer = Dialer::new(token.clone()).in_cluster(cluster);
+    let founders = founders.into_iter().map(|seat| (seat.id, seat.endpoint)).collect();
+    let listener = TcpListener::bind((endpoint.host(), endpoint.port())).await;
+    let listener = listener.map_err(Error::io(format!("listen at {endpoint}")))?;
+    let mut config = raft::Config::new(id, daemon.home.join(DATA_DIR), dialer, founders);
+config.snapshot_after_bytes = tuning.snapshot_after_bytes.unwrap_or(config.snapshot_after_bytes);
+    let registry = Registry::open(config, tuning.retention()).await?;
+    let mut config = forte_launcher::Config::new(token.clone());
+    config.node_timeout = tuning.node_timeout.map_or(config.node_timeout, Into::into);
+    let runtime = Runtime::start(registry.clone(), config);
+    tracing::info!(%id, %endpoint, "serving");
+
+    let mut reason = Stop::Requested;
+    let stopped = async {
+        let Some(replica) = registry.replica() else { return };
+        tokio::select! {
+            () = stop => {}
+            stop = replica.stopped() => reason = stop,
+        }
+    };
+    forte_api::serve(listener, Acceptor::new(cluster, token), runtime, stopped).await;
+    match reason {
+        Stop::Requested | Stop::Removed => Ok(()),
+        failure => Err(failure.into()),
+    }
+}
