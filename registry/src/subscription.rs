@@ -3,16 +3,30 @@
 //! Nothing is queued for a subscriber, so a slow one slows no one. It gets every event that passes
 //! its filter, once and in order, or an error that says why it cannot.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use serde::Deserialize;
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
 
 use crate::{
     Error, Event, Invalid, Json, Selector, Seq, Tokens,
     history::{History, Stretch, blocking},
     limits,
 };
+
+/// A subscriber that has caught up rests this long for each subscriber that the server has, which
+/// is a few times the cost of serving one. A crowd then takes events in batches and leaves time for
+/// writes, while the first event after a lull still goes out at once.
+const REST_PER_SUBSCRIBER: Duration = Duration::from_micros(30);
+/// Timers are no finer than this, so a few subscribers do not rest at all.
+const SHORTEST_REST: Duration = Duration::from_millis(2);
+const LONGEST_REST: Duration = Duration::from_millis(100);
 
 /// Which events a subscriber wants: those that pass every test given. The default passes all.
 #[derive(Clone, Default)]
@@ -76,13 +90,14 @@ pub struct Subscription {
     changes: watch::Receiver<Seq>,
     filter: Filter,
     cursor: Seq,
+    resting_until: Option<Instant>,
 }
 
 impl Subscription {
     pub(crate) fn new(history: Arc<History>, after: Seq, filter: Filter) -> Result<Self, Error> {
         let subscribers = history.subscribers.fetch_add(1, Ordering::Relaxed) + 1;
         let changes = history.changes.subscribe();
-        let subscription = Self { history, changes, filter, cursor: after };
+        let subscription = Self { history, changes, filter, cursor: after, resting_until: None };
         Invalid::at_most(limits::SUBSCRIBERS, "subscribers on this server", subscribers)?;
         subscription.filter.keys.as_ref().map_or(Ok(()), Selector::check)?;
         subscription.check().map(|()| subscription)
@@ -97,21 +112,32 @@ impl Subscription {
     /// Waits for the next events, of which there is at least one. Safe to cancel.
     pub async fn next(&mut self) -> Result<Vec<Event>, Error> {
         loop {
+            if let Some(end) = self.resting_until {
+                sleep_until(end).await;
+            }
             self.changes.mark_unchanged();
             self.check()?;
             let Stretch { mut events, through } = self.scan().await?;
             events.retain(|event| self.filter.admits_body(event));
+            let caught_up = through >= self.history.events.seq();
+            self.resting_until =
+                (caught_up && through > self.cursor).then(|| self.rest()).flatten();
             self.cursor = through;
             if !events.is_empty() {
                 return Ok(events);
             }
-            if self.cursor < self.history.events.seq() {
-                tokio::task::yield_now().await;
-            } else {
+            if caught_up {
                 // The sender lives in the history that this subscription holds.
                 let _ = self.changes.changed().await;
+            } else {
+                tokio::task::yield_now().await;
             }
         }
+    }
+
+    fn rest(&self) -> Option<Instant> {
+        let rest = REST_PER_SUBSCRIBER * self.history.subscribers.load(Ordering::Relaxed) as u32;
+        (rest >= SHORTEST_REST).then(|| Instant::now() + rest.min(LONGEST_REST))
     }
 
     async fn scan(&self) -> Result<Stretch, Error> {

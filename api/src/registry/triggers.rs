@@ -108,11 +108,8 @@ async fn list_triggers(
     let all = read(&api, |store| store.triggers().clone()).await?;
     let later = all.after(paging.after.as_deref().unwrap_or_default());
     let open = later.filter(|trigger| may_name(&principal, &trigger.spec.name)).cloned();
-    let bytes = |trigger: &Trigger| {
-        trigger.fired.iter().flat_map(|firing| &firing.values).map(|entry| entry.bytes()).sum()
-    };
     let (triggers, next) =
-        take_page(open, paging.limit, bytes, |trigger| trigger.spec.name.clone());
+        take_page(open, paging.limit, Trigger::carried_bytes, |trigger| trigger.spec.name.clone());
     Ok(Json(TriggerPage { triggers, next }))
 }
 

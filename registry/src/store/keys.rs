@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use crate::{Json, Key, LeaseId, Selector, Seq, TokenMode, Tokens};
 
-/// Roughly what a key costs in memory beyond its text.
+/// Roughly what a key costs in memory beyond its text. The fold counts with it, so it is fixed.
 const OVERHEAD_BYTES: usize = 200;
 
 /// A key and what it holds.

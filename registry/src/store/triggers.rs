@@ -21,6 +21,11 @@ use super::{
 };
 use crate::{Entry, Invalid, Key, Keys, Rejection, Selector, Seq, limits};
 
+// What one firing may carry, and the latest firings of all triggers together. Unlike the limits,
+// these are part of what a log means.
+const CARRIED_BYTES: usize = 4 << 20;
+const ALL_CARRIED_BYTES: usize = 256 << 20;
+
 /// What a trigger waits for, and what it carries.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -126,6 +131,13 @@ pub struct Trigger {
     pub fired: Option<Arc<Firing>>,
 }
 
+impl Trigger {
+    /// The size of the values in its latest firing.
+    pub fn carried_bytes(&self) -> usize {
+        self.fired.iter().flat_map(|firing| &firing.values).map(|entry| entry.bytes()).sum()
+    }
+}
+
 /// What a trigger saw when it fired: the body of a `trigger.fired` event.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Firing {
@@ -144,7 +156,7 @@ pub struct Firing {
     /// The keys under its attached prefix.
     #[schema(value_type = Vec<Entry>)]
     pub values: Vec<Arc<Entry>>,
-    /// Whether there were more values than one event may carry.
+    /// Whether there were more values than there was room to carry.
     pub truncated: bool,
 }
 
@@ -161,6 +173,8 @@ pub struct Triggers {
     by_name: OrdMap<String, Trigger>,
     /// The triggers that may yet fire, so that a write looks only at its own.
     watchers: OrdMap<Subject, OrdSet<String>>,
+    /// The sum of [`Trigger::carried_bytes`].
+    carried: usize,
     /// The keys that the current write has changed.
     #[serde(skip)]
     touched: BTreeSet<Key>,
@@ -236,6 +250,7 @@ impl Store {
         let trigger = self.triggers.by_name.remove(name);
         let trigger = trigger.ok_or_else(|| Rejection::UnknownTrigger(name.into()))?;
         self.triggers.unwatch(&trigger.spec);
+        self.triggers.carried -= trigger.carried_bytes();
         self.announce("trigger.deleted", name, &trigger.spec);
         Ok(())
     }
@@ -271,7 +286,9 @@ impl Store {
     }
 
     fn fire(&mut self, name: &str, job: Option<u64>) {
-        let Some(Trigger { spec, fired, .. }) = self.triggers.get(name).cloned() else { return };
+        let Some(before) = self.triggers.by_name.remove(name) else { return };
+        self.triggers.carried -= before.carried_bytes();
+        let Trigger { spec, fired, .. } = before;
         let counters = spec.when.counters().iter();
         let (values, truncated) = self.attached(spec.attach.as_deref());
         let firing = Arc::new(Firing {
@@ -291,20 +308,20 @@ impl Store {
         }
         // Each opening of a gate is a new occasion; a counter must first leave its level.
         let armed = spec.repeat && matches!(spec.when, When::Gate { .. });
-        self.triggers.by_name.insert(name.into(), Trigger { spec, armed, fired: Some(firing) });
+        let after = Trigger { spec, armed, fired: Some(firing) };
+        self.triggers.carried += after.carried_bytes();
+        self.triggers.by_name.insert(name.into(), after);
     }
 
-    /// The entries under `prefix` that fit in one event, and whether some did not.
+    /// The entries under `prefix` that there is room for, and whether some were left out.
     fn attached(&self, prefix: Option<&str>) -> (Vec<Arc<Entry>>, bool) {
-        /// Part of what a log means, unlike the limits, and so fixed for good.
-        const CARRIED_BYTES: usize = 4 << 20;
-
         let Some(selector) = prefix.map(Selector::prefix) else { return (Vec::new(), false) };
+        let room = ALL_CARRIED_BYTES.saturating_sub(self.triggers.carried).min(CARRIED_BYTES);
         let mut bytes = 0;
         let fitting = self.keys.select(&selector, None).take_while(|entry| {
             bytes += entry.bytes();
-            bytes <= CARRIED_BYTES
+            bytes <= room
         });
-        (fitting.cloned().collect(), bytes > CARRIED_BYTES)
+        (fitting.cloned().collect(), bytes > room)
     }
 }

@@ -175,3 +175,16 @@ async fn input_past_a_limit_is_refused_before_it_is_logged() {
     subscribers.pop();
     assert!(subscribe().is_ok());
 }
+
+#[tokio::test]
+async fn a_trigger_says_when_its_values_did_not_all_fit() {
+    let registry = Registry::<Jobs>::in_memory();
+    for n in 0..5 {
+        write(&registry, put(&format!("a/{n}"), &"x".repeat(1_000_000))).await.unwrap();
+    }
+    write(&registry, on_gate("large", None, false)).await.unwrap();
+    propose(&registry, Fact::Pass(1, "step".into())).await;
+
+    let firing = registry.store(|store| store.triggers().get("large")?.fired.clone()).unwrap();
+    assert_eq!((firing.values.len(), firing.truncated), (4, true));
+}
