@@ -17,6 +17,7 @@ use crate::{
     events::Events,
     install,
     nodes::{NodeCommand, Nodes},
+    registry::{Kv, TriggerCommand},
     server,
 };
 
@@ -66,6 +67,12 @@ enum ClientCommand {
     /// Drain, resume, remove or inspect a node
     #[command(subcommand)]
     Node(NodeCommand),
+    /// Read, write and watch keys
+    #[command(subcommand)]
+    Kv(Kv),
+    /// Have the servers watch for a condition
+    #[command(subcommand)]
+    Trigger(TriggerCommand),
     /// Start, inspect or stop a cluster
     #[command(subcommand)]
     Cluster(ClusterCommand),
@@ -77,6 +84,8 @@ impl ClientCommand {
             Self::Events(command) => command.execute(context).await,
             Self::Nodes(command) => command.execute(context).await,
             Self::Node(command) => command.execute(context).await,
+            Self::Kv(command) => command.execute(context).await,
+            Self::Trigger(command) => command.execute(context).await,
             Self::Cluster(command) => command.execute(context).await,
         }
     }

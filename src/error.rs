@@ -43,6 +43,8 @@ pub enum Error {
     Home(#[from] HomeError),
     #[error(transparent)]
     Events(#[from] EventsError),
+    #[error(transparent)]
+    Registry(#[from] crate::registry::RegistryError),
     #[error("{0} is another host; start a cluster there, and run the job on that")]
     RemoteHost(NodeName),
     #[error("{0} is another program; remove it, or make the links in another directory")]
@@ -79,6 +81,7 @@ impl Error {
                 code => (code, OWN_FAILURE),
             },
             Self::Cluster(error) => error.class(),
+            Self::Registry(error) => error.class(),
             Self::Events(EventsError::Handler(..)) => ("command-failed", FAILURE),
             Self::Events(_) | Self::Home(_) | Self::NameTaken(_) | Self::LogFilter(_) | Self::RemoteHost(_) => ("invalid-input", USAGE),
             Self::Open(_) | Self::Stopped(_) => ("internal", OWN_FAILURE),

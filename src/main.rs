@@ -13,6 +13,7 @@ mod home;
 mod install;
 mod logging;
 mod nodes;
+mod registry;
 mod server;
 
 use std::process::ExitCode;

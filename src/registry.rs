@@ -1,0 +1,45 @@
+//! `forte kv` and `forte trigger`.
+
+mod kv;
+mod lease;
+mod trigger;
+
+use forte_registry::Json;
+
+pub use self::{kv::Kv, trigger::TriggerCommand};
+use crate::error::{TIMED_OUT, USAGE};
+
+/// A failure that is found before, or instead of, a server's answer.
+#[derive(Debug, thiserror::Error)]
+pub enum RegistryError {
+    #[error(
+        "the value looks like JSON but is not ({0}); correct it, or give --string to store text"
+    )]
+    Value(serde_json::Error),
+    #[error("the transaction is not valid: {0}")]
+    Transaction(serde_json::Error),
+    #[error("the input is not text: {0}")]
+    Input(std::io::Error),
+    #[error("the trigger {0} has not fired in time")]
+    TimedOut(String),
+}
+
+impl RegistryError {
+    /// The code in the JSON error object, and the exit status.
+    pub fn class(&self) -> (&'static str, u8) {
+        match self {
+            Self::Value(_) | Self::Transaction(_) | Self::Input(_) => ("invalid-input", USAGE),
+            Self::TimedOut(_) => ("timeout", TIMED_OUT),
+        }
+    }
+}
+
+/// A value as typed in a shell: JSON if it is that, and otherwise text.
+pub fn parse_value(text: &str) -> Result<Json, RegistryError> {
+    text.parse()
+        .or_else(|error| match text.trim_start().starts_with(['{', '[', '"']) {
+            true => Err(error),
+            false => Json::of(&text),
+        })
+        .map_err(RegistryError::Value)
+}
