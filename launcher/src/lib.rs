@@ -24,3 +24,4 @@ pub use self::{
     projection::Jobs,
     runtime::{Config, Passage, Principal, Runtime, reader_token},
 };
+pub mod resources;

@@ -44,7 +44,9 @@ impl Allocation {
         let first = |names: &[&'static str]| -> Option<Variable> {
             names.iter().find_map(|&name| Some((name, get(name).filter(|set| !set.is_empty())?)))
         };
-        let (scheduler, entries) = if let Some(list) = first(&["SLURM_JOB_NODELIST", "SLURM_NODELIST"]) {
+        let (scheduler, entries) = if let Some(list) =
+            first(&["SLURM_JOB_NODELIST", "SLURM_NODELIST"])
+        {
             let counts = first(&["SLURM_TASKS_PER_NODE", "SLURM_JOB_CPUS_PER_NODE"]);
             (Scheduler::Slurm, slurm(list, counts)?)
         } else if let Some((_, path)) = first(&["PBS_NODEFILE"]) {
@@ -92,7 +94,11 @@ fn slurm(list: Variable, counts: Option<Variable>) -> Result<Vec<DeclaredNode>, 
     }
     // With fewer tasks than nodes, Slurm lists only the nodes that have any.
     let slots = slots.into_iter().chain(std::iter::repeat(0));
-    Ok(names.into_iter().zip(slots).map(|(name, slots)| Host::new(name, Some(slots)).into()).collect())
+    Ok(names
+        .into_iter()
+        .zip(slots)
+        .map(|(name, slots)| Host::new(name, Some(slots)).into())
+        .collect())
 }
 
 fn line_per_slot(path: &str) -> Result<Vec<DeclaredNode>, ResourceError> {
@@ -107,7 +113,8 @@ fn counted<'a>(
     records: impl Iterator<Item = impl Iterator<Item = &'a str>>,
 ) -> Result<Vec<DeclaredNode>, ResourceError> {
     let entry = |(name, slots): (&str, &str)| {
-        let slots = slots.parse().map_err(|_| bad_slots(slots, "a whole number after each host"))?;
+        let slots =
+            slots.parse().map_err(|_| bad_slots(slots, "a whole number after each host"))?;
         Ok(Host::new(hostlist::host_name(name)?, Some(slots)).into())
     };
     let pairs = records.filter_map(|mut words| Some((words.next()?, words.next().unwrap_or(""))));
@@ -121,7 +128,8 @@ mod tests {
     fn granted(variables: &[(&str, &str)]) -> Result<String, ResourceError> {
         let get = |name: &str| variables.iter().find(|set| set.0 == name).map(|set| set.1.into());
         let Allocation { scheduler, nodes } = Allocation::described_by(get)?.unwrap();
-        let hosts = nodes.iter().map(|node| format!(" {}:{}", node.host.name, node.host.slots.unwrap()));
+        let hosts =
+            nodes.iter().map(|node| format!(" {}:{}", node.host.name, node.host.slots.unwrap()));
         Ok(format!("{scheduler:?}{}", hosts.collect::<String>()))
     }
 

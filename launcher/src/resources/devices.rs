@@ -61,7 +61,8 @@ mod tests {
     #[test]
     fn a_rank_gets_only_gpus_that_the_node_was_granted() {
         let granted = ["4", "GPU-b", "7"].map(String::from);
-        let values: Vec<_> = gpu_variables(&(1..3).into(), &granted).into_iter().map(|v| v.1).collect();
+        let values: Vec<_> =
+            gpu_variables(&(1..3).into(), &granted).into_iter().map(|v| v.1).collect();
         assert_eq!(values, ["GPU-b,7", "GPU-b,7", "0,1"]);
     }
 }

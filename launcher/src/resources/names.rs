@@ -32,9 +32,9 @@ pub fn is_this_host(name: &str) -> bool {
 /// The host's name, its short form, and the names that the hosts file gives beside it.
 fn own_names(host_name: &str, hosts_file: &str) -> Vec<String> {
     let short = host_name.split('.').next().unwrap_or(host_name);
-    let lines = hosts_file.lines().map(|line| {
-        line.split('#').next().unwrap_or(line).split_whitespace().skip(1)
-    });
+    let lines = hosts_file
+        .lines()
+        .map(|line| line.split('#').next().unwrap_or(line).split_whitespace().skip(1));
     let is_own = |name: &str| name.eq_ignore_ascii_case(host_name);
     let beside = lines.filter(|names| names.clone().any(is_own)).flatten();
     [host_name, short].into_iter().chain(beside).map(String::from).collect()

@@ -66,7 +66,8 @@ mod tests {
             write(&format!("cpu/cpu{cpu}/topology/thread_siblings_list"), &core);
             write(&format!("cpu/cpu{cpu}/topology/core_siblings_list"), package);
             for (index, level, kind) in [(0, "1", "Instruction"), (1, "3", "Unified")] {
-                for (file, text) in [("level", level), ("type", kind), ("shared_cpu_list", package)] {
+                for (file, text) in [("level", level), ("type", kind), ("shared_cpu_list", package)]
+                {
                     write(&format!("cpu/cpu{cpu}/cache/index{index}/{file}"), text);
                 }
             }
@@ -77,7 +78,10 @@ mod tests {
 
         let found = topology(system.path(), &"1-3,5-6".parse().unwrap()).unwrap();
         assert_eq!(format!("{:?}", found.cores), "[{1,5}, {2,6}, {3}]");
-        assert_eq!(format!("{:?} {:?}", found.packages, found.numa), "[{1,5}, {2-3,6}] [{1-3,5-6}]");
+        assert_eq!(
+            format!("{:?} {:?}", found.packages, found.numa),
+            "[{1,5}, {2-3,6}] [{1-3,5-6}]"
+        );
         assert_eq!((found.l3caches, found.l1caches), (found.packages, Vec::new()));
     }
 }

@@ -63,7 +63,10 @@ impl Seen {
             false => Ok(()),
         };
         differs("slots", keyed_slots && self.lines > 0)?;
-        differs("max_slots", self.max_slots.zip(entry.host.max_slots).is_some_and(|(a, b)| a != b))?;
+        differs(
+            "max_slots",
+            self.max_slots.zip(entry.host.max_slots).is_some_and(|(a, b)| a != b),
+        )?;
         differs("user", self.user.as_ref().zip(entry.user.as_ref()).is_some_and(|(a, b)| a != b))?;
         if self.lines == 0 {
             entry.host.slots = entry.host.slots.or(entry.host.max_slots);
@@ -198,7 +201,10 @@ mod tests {
         let line = "Me@n[1-2] port=2222 alias=x,y cpuset=0-3 gpus=2 resource.fpga=1";
         let node = &parse(line).unwrap()[1];
         assert_eq!((node.host.name.as_str(), node.user.as_deref()), ("n2", Some("Me")));
-        assert_eq!((node.port, node.aliases.len(), &node.cpus), (Some(2222), 2, &Some((0..4).into())));
+        assert_eq!(
+            (node.port, node.aliases.len(), &node.cpus),
+            (Some(2222), 2, &Some((0..4).into()))
+        );
         assert_eq!(node.resources, [("fpga".into(), 1), ("gpu".into(), 2)].into());
     }
 

@@ -116,7 +116,8 @@ pub(super) fn slot_count(key: &str, value: &str) -> Result<Option<u32>, InputErr
     if value == "*" || value.eq_ignore_ascii_case("auto") {
         return Ok(None);
     }
-    let bad = |_| InputError::Value { key: key.into(), value: value.into(), takes: "a whole number" };
+    let bad =
+        |_| InputError::Value { key: key.into(), value: value.into(), takes: "a whole number" };
     value.parse().map(Some).map_err(bad)
 }
 
@@ -158,7 +159,10 @@ impl<'a> From<&'a str> for Numbered<'a> {
 
 impl Numbered<'_> {
     fn number(&self) -> Option<u32> {
-        self.digits.parse().ok().filter(|_| !self.prefix.contains(':') && !self.suffix.contains(':'))
+        self.digits
+            .parse()
+            .ok()
+            .filter(|_| !self.prefix.contains(':') && !self.suffix.contains(':'))
     }
 
     fn is_like(&self, next: &Self) -> bool {
@@ -199,7 +203,8 @@ mod tests {
 
     #[test]
     fn a_name_can_be_neither_an_option_nor_shell_syntax() {
-        for list in ["-oProxyCommand=x", "a;b", "$(a)", "-l@a", "n[2-1]", "n[1", "n]", "a:x", ":1"] {
+        for list in ["-oProxyCommand=x", "a;b", "$(a)", "-l@a", "n[2-1]", "n[1", "n]", "a:x", ":1"]
+        {
             assert!(entries(list, None).is_err(), "{list}");
         }
     }

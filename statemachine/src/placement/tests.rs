@@ -87,7 +87,10 @@ fn a_child_goes_on_from_its_parents_bookmark() {
     let (plan, app) = (Plan::default(), AppPlan::default());
     let parent = cluster.place(&plan, &[3]).unwrap();
     let bookmark = parent.bookmark.as_ref();
-    let child = place(&Request { plan: &plan, apps: vec![(Some(5), &app)], bookmark }, &cluster.candidates());
+    let child = place(
+        &Request { plan: &plan, apps: vec![(Some(5), &app)], bookmark },
+        &cluster.candidates(),
+    );
     assert_eq!(map(&child.unwrap().shares), "b b c c a");
 }
 
@@ -101,7 +104,11 @@ fn each_mapper_has_its_own_order() {
         (2, json!({"policy": {"cpus_per_rank": 2, "stride": 2}}), "a:0,2 a:1,3"),
         (2, json!({"policy": {"map_by": "board"}}), "a:0-3 a:0-3"),
         (4, json!({"policy": {"map_by": "core", "rank_by": "socket"}}), "a:0 a:2 a:1 a:3"),
-        (2, json!({"rankfile": [{"rank": 1, "host": "c", "slots": "1:*"}], "policy": {"cpu_list": "1"}}), "a:1 c:2-3"),
+        (
+            2,
+            json!({"rankfile": [{"rank": 1, "host": "c", "slots": "1:*"}], "policy": {"cpu_list": "1"}}),
+            "a:1 c:2-3",
+        ),
         (1, json!({"policy": {"bind_to": "l3cache"}}), "no-such-object"),
         (1, json!({"policy": {"bind_to": "l3cache", "if_supported": true}}), "a"),
         (1, json!({"policy": {"mapper": "rankfile"}}), "bad-policy"),
@@ -122,7 +129,8 @@ fn an_unavailable_node_may_be_named_but_gets_nothing() {
 #[test]
 fn a_node_with_a_rank_on_each_core_is_logged_in_a_few_bytes() {
     let topology = Arc::new("package:2 core:128 pu:2".parse().unwrap());
-    let cluster = Cluster(vec![(NodeSpec::with_hardware("a".into(), topology, None), Usage::default())]);
+    let cluster =
+        Cluster(vec![(NodeSpec::with_hardware("a".into(), topology, None), Usage::default())]);
     let placed = cluster.place(&Plan { bind_by_default: true, ..Plan::default() }, &[256]).unwrap();
     assert_eq!(placed.shares[0].cpus(255), Some((510..512).into()));
     assert!(rmp_serde::to_vec_named(&placed.shares[0]).unwrap().len() < 128);
@@ -136,14 +144,20 @@ fn a_moved_rank_leaves_its_fault_group_and_keeps_to_its_hosts_if_constrained() {
         let (plan, previous) = (&from_value(plan).unwrap(), previous.map(NodeName::from));
         let (app, from, previous) = (&AppPlan::default(), &"a".into(), previous.as_ref());
         let peers = &["c".into()];
-        let moved = Relocation { plan, app, rank: Rank(1), job_size: 2, from, previous, peers, constrain };
-        relocate(&moved, &cluster.candidates()).map_or_else(|error| error.code().into(), |to| map(&[to]))
+        let moved =
+            Relocation { plan, app, rank: Rank(1), job_size: 2, from, previous, peers, constrain };
+        relocate(&moved, &cluster.candidates())
+            .map_or_else(|error| error.code().into(), |to| map(&[to]))
     };
     assert_eq!(moved(json!({}), false, None), "b");
     assert_eq!(moved(json!({}), false, Some("b")), "d");
     assert_eq!(moved(json!({"fault_groups": [["a", "b"], ["c", "d"]]}), false, None), "d");
-    assert_eq!(moved(json!({"fault_groups": [["a", "b", "c", "d"]]}), false, None), "no-spare-node");
-    let listed = json!({"hosts": [{"name": "a"}, {"name": "c", "slots": 1}], "bind_by_default": true});
+    assert_eq!(
+        moved(json!({"fault_groups": [["a", "b", "c", "d"]]}), false, None),
+        "no-spare-node"
+    );
+    let listed =
+        json!({"hosts": [{"name": "a"}, {"name": "c", "slots": 1}], "bind_by_default": true});
     assert_eq!(moved(listed, true, None), "c:1");
     assert_eq!(moved(json!({"hosts": [{"name": "a"}]}), true, None), "a");
 }
@@ -152,7 +166,8 @@ fn a_moved_rank_leaves_its_fault_group_and_keeps_to_its_hosts_if_constrained() {
 fn a_restart_moves_only_the_lost_nodes_ranks() {
     let mut cluster = Cluster::with_slots(&[2, 2, 2, 1, 3]);
     let hosts = json!([{"name": "a"}, {"name": "b"}, {"name": "c"}]);
-    let plan = from_value(json!({"hosts": hosts, "policy": {"map_by": "node", "bind_to": "core"}})).unwrap();
+    let plan = from_value(json!({"hosts": hosts, "policy": {"map_by": "node", "bind_to": "core"}}))
+        .unwrap();
     let before = cluster.place(&plan, &[5]).unwrap();
     cluster.0.remove(1);
     cluster.run(1, json!({"hosts": [{"name": "e"}], "policy": {"bind_to": "core"}}));
@@ -192,7 +207,10 @@ fn any_plan() -> impl Strategy<Value = Plan> {
         option("bind_by_default", json!([true])),
         option("exclude", json!([["a"]])),
         option("fault_groups", json!([[], [["a", "b"]]])),
-        option("rankfile", json!([[], [{"rank": 0, "host": "b", "slots": "1"}, {"rank": 1, "host": "+n0"}]])),
+        option(
+            "rankfile",
+            json!([[], [{"rank": 0, "host": "b", "slots": "1"}, {"rank": 1, "host": "+n0"}]]),
+        ),
     ];
     (policy, job).prop_map(|(policy, job)| Plan {
         policy: from_value(policy.into_iter().flatten().collect()).unwrap(),

@@ -1,0 +1,150 @@
+//! Showing where a job's ranks go: `--dry-run`, `--display-map` and `--report-bindings`.
+
+use std::{
+    io::{self, BufWriter, Write},
+    sync::Arc,
+};
+
+use forte_launcher::resources;
+use forte_statemachine::{
+    CpuSet, NodeName, Rank,
+    placement::{self, Candidate, NodeShare, NodeSpec, Placement, Topology, Usage, hostlist},
+};
+use serde::{Serialize, Serializer};
+
+use super::{Invocation, UsageError};
+use crate::{
+    context::print,
+    error::{Error, Result},
+    table::{Table, or_dash, plain, plain_lines},
+};
+
+/// The job's nodes, each taken to have `topology`, or else this machine's hardware.
+pub(super) fn assume_nodes(job: &Invocation, topology: Option<Arc<Topology>>) -> Vec<NodeSpec> {
+    let hardware = match topology {
+        Some(topology) => NodeSpec::with_hardware("localhost".into(), topology, None),
+        None => resources::this_machine("localhost".into(), true),
+    };
+    job.nodes.iter().map(|node| node.describe(hardware.clone())).collect()
+}
+
+/// Prints the map that the job would get on `nodes`, were they idle.
+pub fn dry_run(job: &Invocation, nodes: &[NodeSpec]) -> Result<()> {
+    let usage = &Usage::default();
+    let nodes: Vec<_> = nodes.iter().map(|spec| Candidate { spec, usage }).collect();
+    let placed = placement::place(&job.spec.request(None), &nodes).map_err(UsageError::from)?;
+    if !job.client.context.json {
+        return print(map_table(job, &placed));
+    }
+    // Streamed, since a million ranks are far larger as text than as a placement.
+    let write = || {
+        let mut stdout = BufWriter::new(io::stdout().lock());
+        serde_json::to_writer(&mut stdout, &Map { mapper: placed.mapper, ranks: &placed })?;
+        writeln!(stdout)?;
+        stdout.flush()
+    };
+    write().map_err(Error::Output)
+}
+
+/// Writes to stderr what the options asked to see of a job that has been mapped.
+pub fn show_map(job: &Invocation, placed: &Placement) {
+    let display = job.client.display;
+    let mut text = String::new();
+    if display.allocation {
+        text += &allocation_table(job, placed);
+    }
+    if display.map {
+        text += &map_table(job, placed);
+    }
+    for Seat { rank, node, cpus, .. } in seats(placed).filter(|_| display.bindings) {
+        let to = cpus.map_or("not bound".into(), |cpus| {
+            format!("bound to {} {cpus}", if cpus.len() == 1 { "CPU" } else { "CPUs" })
+        });
+        text += &plain_lines(&format!("forte: rank {rank} on {node} is {to}"));
+        text.push('\n');
+    }
+    // With stderr gone there is nobody left to tell.
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+#[derive(Serialize)]
+struct Map<'a> {
+    mapper: placement::Mapper,
+    #[serde(serialize_with = "each_seat")]
+    ranks: &'a Placement,
+}
+
+#[derive(Serialize)]
+struct Seat<'a> {
+    rank: Rank,
+    app: usize,
+    node: &'a NodeName,
+    local_rank: u32,
+    #[serde(serialize_with = "each_cpu")]
+    cpus: Option<CpuSet>,
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "each_device")]
+    devices: Vec<(&'a str, CpuSet)>,
+}
+
+fn each_seat<S: Serializer>(placed: &Placement, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_seq(seats(placed))
+}
+
+fn each_cpu<S: Serializer>(cpus: &Option<CpuSet>, to: S) -> Result<S::Ok, S::Error> {
+    cpus.as_ref().map(|cpus| Vec::from_iter(cpus.iter())).serialize(to)
+}
+
+fn each_device<S: Serializer>(devices: &[(&str, CpuSet)], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(devices.iter().map(|(name, ids)| (name, Vec::from_iter(ids.iter()))))
+}
+
+/// Every rank, in order.
+fn seats(placed: &Placement) -> impl Iterator<Item = Seat<'_>> {
+    let mut ranks: Vec<(Rank, u32, &NodeShare)> = (placed.shares.iter())
+        .flat_map(|share| share.ranks.iter().zip(0..).map(move |(rank, local)| (rank, local, share)))
+        .collect();
+    ranks.sort_unstable_by_key(|&(rank, ..)| rank);
+    ranks.into_iter().map(|(rank, local_rank, share)| Seat {
+        rank,
+        app: placed.app_of(rank).unwrap_or(0),
+        node: &share.node,
+        local_rank,
+        cpus: share.cpus(local_rank),
+        devices: share.devices(local_rank).collect(),
+    })
+}
+
+fn map_table(job: &Invocation, placed: &Placement) -> String {
+    let mut table = Table::new(["RANK", "NODE", "LOCAL", "CPUS", "DEVICES", "PROGRAM"]);
+    for Seat { rank, app, node, local_rank, cpus, devices } in seats(placed) {
+        let devices = devices.iter().map(|(name, ids)| format!("{name}:{ids}"));
+        let devices = or_dash(devices.reduce(|all, next| format!("{all} {next}")));
+        let program = or_dash(job.spec.apps.get(app).and_then(|app| app.argv.first()));
+        let cpus = cpus.map_or("any".into(), |cpus| cpus.to_string());
+        table.row([&rank, node, &local_rank, &cpus, &devices, &program]);
+    }
+    let nodes = |oversubscribed_only: bool| {
+        let shares = placed.shares.iter().filter(|share| share.oversubscribed || !oversubscribed_only);
+        plain(&hostlist::compress(shares.map(|share| &share.node)))
+    };
+    let (size, mapper) = (placed.size(), placed.mapper);
+    let ranks = if size == 1 { "rank" } else { "ranks" };
+    let mut text = format!("{size} {ranks} on {}, placed by {mapper}\n", nodes(false));
+    if placed.shares.iter().any(|share| share.oversubscribed) {
+        text += &format!("Oversubscribed: {}\n", nodes(true));
+    }
+    text + &table.to_string()
+}
+
+/// The hosts that were named, or on a cluster those that the job got.
+fn allocation_table(job: &Invocation, placed: &Placement) -> String {
+    let mut table = Table::new(["NODE", "SLOTS", "MAX_SLOTS"]);
+    for host in job.nodes.iter().map(|node| &node.host) {
+        let slots = host.slots.map_or("all".into(), |slots| slots.to_string());
+        table.row([&host.name, &slots, &or_dash(host.max_slots)]);
+    }
+    for share in placed.shares.iter().filter(|_| job.nodes.is_empty()) {
+        table.row([&share.node, &share.ranks.len(), &"-"]);
+    }
+    table.to_string()
+}
