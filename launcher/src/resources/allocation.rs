@@ -86,7 +86,8 @@ fn slurm(list: Variable, counts: Option<Variable>) -> Result<Vec<DeclaredNode>, 
     let mut slots = Vec::new();
     for run in counts.split(',') {
         let (count, times) = run.trim_end_matches(')').split_once("(x").unwrap_or((run, "1"));
-        let (count, times) = count.parse().ok().zip(times.parse::<usize>().ok()).ok_or_else(bad)?;
+        let (count, times) =
+            count.parse::<u32>().ok().zip(times.parse::<usize>().ok()).ok_or_else(bad)?;
         slots.extend(std::iter::repeat_n(count, times.min(MAX_HOSTS - slots.len())));
     }
     if slots.len() > names.len() {
