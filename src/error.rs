@@ -34,6 +34,8 @@ pub enum Error {
     #[error(transparent)]
     Client(#[from] ClientError),
     #[error(transparent)]
+    Usage(#[from] crate::mpirun::UsageError),
+    #[error(transparent)]
     Open(#[from] forte_registry::OpenError),
     #[error(transparent)]
     Stopped(#[from] forte_registry::raft::Stop),
@@ -74,6 +76,7 @@ impl Error {
     fn class(&self) -> (&str, u8) {
         match self {
             Self::NoCluster | Self::Access(_) => ("no-cluster", USAGE),
+            Self::Usage(error) => (error.code(), USAGE),
             Self::Client(ClientError::Refused(error)) => match &*error.code {
                 code @ "gate-failed" => (code, FAILURE),
                 code @ "gate-timeout" => (code, TIMED_OUT),

@@ -12,6 +12,7 @@ mod events;
 mod home;
 mod install;
 mod logging;
+mod mpirun;
 mod nodes;
 mod registry;
 mod server;

@@ -11,7 +11,7 @@ mod map;
 mod options;
 mod words;
 
-use std::{ffi::OsString, ops::RangeInclusive, path::PathBuf};
+use std::{ffi::OsString, num::NonZeroUsize, ops::RangeInclusive, path::PathBuf};
 
 use forte_launcher::output::Format;
 use forte_statemachine::{JobSpec, RankSet, placement::DeclaredNode};
@@ -20,6 +20,7 @@ use self::draft::Draft;
 pub use self::{
     error::UsageError,
     map::{dry_run, show_map},
+    options::port_range,
 };
 use crate::{
     context::{Context, print},
@@ -93,6 +94,7 @@ pub struct StartOptions {
     pub interface: Option<String>,
     pub ports: Option<RangeInclusive<u16>>,
     pub debug: bool,
+    pub fan_out: Option<NonZeroUsize>,
     pub no_tree: bool,
     pub progress: bool,
 }

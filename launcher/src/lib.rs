@@ -17,6 +17,7 @@ pub mod output;
 pub mod pmi;
 mod projection;
 pub mod protocol;
+pub mod resources;
 mod runtime;
 
 pub use self::{
@@ -24,4 +25,3 @@ pub use self::{
     projection::Jobs,
     runtime::{Config, Passage, Principal, Runtime, reader_token},
 };
-pub mod resources;

@@ -61,7 +61,9 @@ impl Draft {
                 Some(path) if segments.len() == 1 && segment.argv.is_empty() => {
                     draft.read_app_file(path)?;
                 }
-                Some(_) => return Err(UsageError::Conflict("--app names all the programs; name no other")),
+                Some(_) => {
+                    return Err(UsageError::Conflict("--app names all the programs; name no other"));
+                }
             }
         }
         Ok(draft)
@@ -90,12 +92,20 @@ impl Draft {
             }
             Ok(())
         })?;
-        if self.programs.is_empty() { Err(UsageError::NoProgram(" in the app file")) } else { Ok(()) }
+        if self.programs.is_empty() {
+            Err(UsageError::NoProgram(" in the app file"))
+        } else {
+            Ok(())
+        }
     }
 
     fn end_program(&mut self, segment: &Segment) -> Result<(), UsageError> {
         if segment.argv.is_empty() {
-            return Err(UsageError::NoProgram(if self.programs.is_empty() { "" } else { " after ':'" }));
+            return Err(UsageError::NoProgram(if self.programs.is_empty() {
+                ""
+            } else {
+                " after ':'"
+            }));
         }
         let mut program = std::mem::take(&mut self.program);
         program.app.argv = segment.argv.iter().cloned().map(Into::into).collect();
@@ -142,16 +152,26 @@ impl Draft {
 
         let Self { mut spec, mut client, programs, inherited, .. } = self;
         let only = |names: Option<&Vec<String>>| {
-            let wanted = |name: &OsString| names.is_none_or(|all| all.iter().any(|own| **own == *name));
+            let wanted =
+                |name: &OsString| names.is_none_or(|all| all.iter().any(|own| **own == *name));
             inherited.iter().filter(|(name, _)| wanted(name)).cloned().collect::<Variables>()
         };
         let shared = programs.iter().all(|program| program.inherit_only.is_none());
-        spec.env = Some(Env::from_iter(if shared { only(self.inherit_only.as_ref()) } else { Vec::new() }));
+        spec.env = Some(Env::from_iter(if shared {
+            only(self.inherit_only.as_ref())
+        } else {
+            Vec::new()
+        }));
         let cwd = std::env::current_dir().map_err(UsageError::NoDirectory)?;
         spec.plan.policy = programs.first().map(|first| first.policy.clone()).unwrap_or_default();
         for Program { mut app, variables, inherit_only, policy, .. } in programs {
-            let base = if shared { Vec::new() } else { only(inherit_only.as_ref().or(self.inherit_only.as_ref())) };
-            let own: BTreeMap<_, _> = [base, self.variables.clone(), variables].into_iter().flatten().collect();
+            let base = if shared {
+                Vec::new()
+            } else {
+                only(inherit_only.as_ref().or(self.inherit_only.as_ref()))
+            };
+            let own: BTreeMap<_, _> =
+                [base, self.variables.clone(), variables].into_iter().flatten().collect();
             app.env = (!own.is_empty()).then(|| own.into_iter().collect());
             app.cwd = app.cwd.map(|dir| cwd.join(&*dir).into());
             app.plan.policy = (policy != spec.plan.policy).then(|| policy.into());
@@ -160,7 +180,8 @@ impl Draft {
         spec.io.output_filename = spec.io.output_filename.map(|name| cwd.join(&*name).into());
         spec.cwd = Some(cwd.into());
         spec.io.attached = !client.detach;
-        spec.io.stdin = self.stdin.unwrap_or(if client.detach { Stdin::None } else { Stdin::Rank(Rank(0)) });
+        spec.io.stdin =
+            self.stdin.unwrap_or(if client.detach { Stdin::None } else { Stdin::Rank(Rank(0)) });
         if let Some(args) = self.ssh_args {
             let command = client.start.ssh_command.as_deref().unwrap_or("ssh");
             client.start.ssh_command = Some(format!("{command} {args}"));
@@ -200,12 +221,17 @@ mod tests {
             &["-n 4", "-np 4", "--np=4", "-n4", "-c 4", "--n 4"][..],
             &["-x A=1", "-genv A 1", "-genv A=1", "-env A 1", "--set-env A=1"],
             &["--map-by ppr:2:socket", "-npersocket 2", "--ppr 2:package", "--mapby PPR:2:Package"],
-            &["--oversubscribe", "--map-by :OVERSUBSCRIBE", "--rtos continuous=false -oversubscribe"],
+            &[
+                "--oversubscribe",
+                "--map-by :OVERSUBSCRIBE",
+                "--rtos continuous=false -oversubscribe",
+            ],
             &["--map-by slot:pe=2", "-byslot --cpus-per-proc 2", "--map-by slot,PE=2"],
             &["--timeout 90", "-timeout 1m30s", "--runtime-options timeout=90"],
             &["--merge-stderr-to-stdout --output-filename o", "--output merge,dir=o"],
         ] {
-            let jobs: Vec<_> = spellings.iter().map(|line| job(&format!("{line} app"), &[]).unwrap()).collect();
+            let jobs: Vec<_> =
+                spellings.iter().map(|line| job(&format!("{line} app"), &[]).unwrap()).collect();
             assert_ne!(jobs[0], job("app", &[]).unwrap());
             assert!(jobs.iter().all(|job| *job == jobs[0]), "{spellings:?}");
         }
@@ -225,7 +251,9 @@ mod tests {
     fn the_first_programs_options_hold_for_the_job_and_later_ones_for_their_own() {
         let line = "--bind-to core -x A -env B 1 a : -x C=2 --bind-to none b : -envnone c";
         let spec = job(line, &[("A", "0"), ("D", "3")]).unwrap();
-        let names = |app: &App| app.env.iter().flat_map(Env::iter).map(|set| set.0.display().to_string()).collect();
+        let names = |app: &App| {
+            app.env.iter().flat_map(Env::iter).map(|set| set.0.display().to_string()).collect()
+        };
         assert_eq!(spec.apps.iter().map(names).collect::<Vec<String>>(), ["ABD", "ACD", "A"]);
         let bound = spec.apps.iter().map(|app| spec.plan.policy_of(&app.plan).bind_to.unwrap());
         let core = BindTo::Object(Level::Core);
@@ -234,10 +262,16 @@ mod tests {
 
     #[test]
     fn mca_parameters_reach_the_ranks_and_those_for_the_launcher_take_effect() {
-        let env = [("OMPI_MCA_rmaps_base_oversubscribe", "1"), ("OMPI_MCA_hwloc_base_binding_policy", "core")];
+        let env = [
+            ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+            ("OMPI_MCA_hwloc_base_binding_policy", "core"),
+        ];
         let spec = job("--mca btl self,vader -mca hwloc_base_binding_policy none a", &env).unwrap();
         assert_eq!(spec.apps[0].env.as_ref().unwrap().get("OMPI_MCA_btl").unwrap(), "self,vader");
-        assert_eq!((spec.plan.oversubscribe, spec.plan.policy.bind_to), (Some(true), Some(BindTo::None)));
+        assert_eq!(
+            (spec.plan.oversubscribe, spec.plan.policy.bind_to),
+            (Some(true), Some(BindTo::None))
+        );
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Why a command line is refused.
 
-use std::{borrow::Cow, io, path::PathBuf};
+use std::{io, path::PathBuf};
 
 use forte_launcher::resources::ResourceError;
 use forte_statemachine::{
@@ -57,19 +57,19 @@ pub enum BadValue {
 
 impl UsageError {
     /// The code in the JSON error object.
-    pub fn code(&self) -> Cow<'static, str> {
+    pub fn code(&self) -> &'static str {
         match self {
-            Self::UnknownOption { .. } => "unknown-option".into(),
+            Self::UnknownOption { .. } => "unknown-option",
             Self::Value { cause: BadValue::Policy(PolicyError::Unknown { .. }), .. } => {
-                "unknown-policy".into()
+                "unknown-policy"
             }
             Self::Value { cause: BadValue::Resources(error), .. } | Self::Resources(error) => {
-                error.code().into()
+                error.code()
             }
             Self::AppFile { cause, .. } => cause.code(),
-            Self::NotAllocated { .. } => "unknown-host".into(),
-            Self::Placement(error) => error.code().into(),
-            _ => "bad-usage".into(),
+            Self::NotAllocated { .. } => "unknown-host",
+            Self::Placement(error) => error.code(),
+            _ => "bad-usage",
         }
     }
 }

@@ -70,14 +70,18 @@ pub fn resolve(draft: &mut Draft, on_cluster: bool) -> Result<Vec<DeclaredNode>,
         local = names.find(|name| resources::is_this_host(name.as_str())).cloned().unwrap_or(local);
         own.iter_mut().chain([&mut job]).for_each(|hosts| call_this_host(&local, hosts));
         nodes = match allocation {
-            Some(allocation) => within(allocation, own.iter().flatten().chain(&job), &options.added)?,
+            Some(allocation) => {
+                within(allocation, own.iter().flatten().chain(&job), &options.added)?
+            }
             None => hostfile::merge(job.iter().cloned()),
         };
         for node in &mut nodes {
             node.elastic |= is_hydra;
             node.resources.extend(options.resources.clone());
             if node.host.name == local {
-                let mut known = BTreeSet::from_iter(plan.sequence.iter().chain(plan.fault_groups.iter().flatten()));
+                let mut known = BTreeSet::from_iter(
+                    plan.sequence.iter().chain(plan.fault_groups.iter().flatten()),
+                );
                 known.extend(plan.rankfile.iter().map(|line| &line.host));
                 known.retain(|name| resources::is_this_host(name.as_str()));
                 node.aliases.extend(known.into_iter().cloned());
@@ -132,7 +136,9 @@ fn union(options: &Options, programs: &[Program], own: &[Vec<DeclaredNode>]) -> 
     for (program, hosts) in programs.iter().zip(own) {
         let adds_up = !program.listed.is_empty() && options.hydra.is_empty();
         let known: BTreeSet<_> = all.iter().map(|node| node.host.name.clone()).collect();
-        all.extend(hosts.iter().filter(|node| adds_up || !known.contains(&node.host.name)).cloned());
+        all.extend(
+            hosts.iter().filter(|node| adds_up || !known.contains(&node.host.name)).cloned(),
+        );
     }
     all
 }
@@ -168,7 +174,8 @@ fn within<'a>(
     added: &[DeclaredNode],
 ) -> Result<Vec<DeclaredNode>, UsageError> {
     let all = hostfile::merge(allocation.nodes.iter().chain(added).cloned());
-    let granted: BTreeMap<_, _> = all.iter().map(|node| (&node.host.name, node.host.slots)).collect();
+    let granted: BTreeMap<_, _> =
+        all.iter().map(|node| (&node.host.name, node.host.slots)).collect();
     let mut nodes = hostfile::merge(named.cloned());
     for Host { name, slots, .. } in nodes.iter_mut().map(|node| &mut node.host) {
         *slots = *granted.get(name).ok_or_else(|| UsageError::NotAllocated {

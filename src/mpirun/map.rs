@@ -101,7 +101,9 @@ fn each_device<S: Serializer>(devices: &[(&str, CpuSet)], to: S) -> Result<S::Ok
 /// Every rank, in order.
 fn seats(placed: &Placement) -> impl Iterator<Item = Seat<'_>> {
     let mut ranks: Vec<(Rank, u32, &NodeShare)> = (placed.shares.iter())
-        .flat_map(|share| share.ranks.iter().zip(0..).map(move |(rank, local)| (rank, local, share)))
+        .flat_map(|share| {
+            share.ranks.iter().zip(0..).map(move |(rank, local)| (rank, local, share))
+        })
         .collect();
     ranks.sort_unstable_by_key(|&(rank, ..)| rank);
     ranks.into_iter().map(|(rank, local_rank, share)| Seat {
@@ -124,7 +126,8 @@ fn map_table(job: &Invocation, placed: &Placement) -> String {
         table.row([&rank, node, &local_rank, &cpus, &devices, &program]);
     }
     let nodes = |oversubscribed_only: bool| {
-        let shares = placed.shares.iter().filter(|share| share.oversubscribed || !oversubscribed_only);
+        let shares =
+            placed.shares.iter().filter(|share| share.oversubscribed || !oversubscribed_only);
         plain(&hostlist::compress(shares.map(|share| &share.node)))
     };
     let (size, mapper) = (placed.size(), placed.mapper);

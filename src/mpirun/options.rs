@@ -6,7 +6,10 @@ mod placement;
 
 use std::{error::Error, ffi::OsString, fmt::Write, path::PathBuf, str::FromStr};
 
-pub use self::environment::{NAME_AND_VALUE, apply_environment};
+pub use self::{
+    environment::{NAME_AND_VALUE, apply_environment},
+    job::port_range,
+};
 use super::{Flavor, draft::Draft, error::BadValue};
 
 const SECTIONS: [(&str, &[Opt]); 10] = [
@@ -84,7 +87,11 @@ pub fn help(flavor: Flavor) -> String {
         for Opt { names, values, help, .. } in options {
             let names: Vec<_> = names.split(' ').map(dashed).collect();
             let usage = format!("{} {values}", names.join(", "));
-            let gap = if usage.len() > 32 { format!("\n{:35}", "") } else { " ".repeat(33 - usage.len()) };
+            let gap = if usage.len() > 32 {
+                format!("\n{:35}", "")
+            } else {
+                " ".repeat(33 - usage.len())
+            };
             let usage = if usage.len() > 32 { usage.trim_end() } else { &usage };
             let _ = writeln!(text, "  {usage}{gap}{}", help.replace('\n', &format!("\n{:35}", "")));
         }
@@ -102,7 +109,10 @@ impl<'a> Values<'a> {
     }
 
     fn path(self) -> Result<PathBuf, BadValue> {
-        Some(self.raw()).filter(|path| !path.is_empty()).map(PathBuf::from).ok_or(expected("", "a path"))
+        Some(self.raw())
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from)
+            .ok_or(expected("", "a path"))
     }
 
     fn text(self) -> Result<&'a str, BadValue> {
@@ -118,13 +128,9 @@ impl<'a> Values<'a> {
     }
 
     fn count(self) -> Result<u32, BadValue> {
-        count(self.text()?)
+        let count = self.number().ok().filter(|&count| count > 0);
+        count.ok_or_else(|| expected(self.raw(), "a number from 1 up"))
     }
-}
-
-fn count(text: &str) -> Result<u32, BadValue> {
-    let count = text.trim().parse().ok().filter(|&count| count > 0);
-    count.ok_or_else(|| expected(text, "a number from 1 up"))
 }
 
 fn truth(text: &str) -> Result<bool, BadValue> {
@@ -155,12 +161,19 @@ fn forward(draft: &mut Draft, name: &str, value: &str) -> Applied {
 
 /// Applies a list of Open MPI 5's directives, such as `tag,dir=out`. Each of `known` pairs a
 /// directive's spellings with the option that it stands for.
-fn directives(draft: &mut Draft, list: &str, known: &[(&str, &str)], kind: &'static str) -> Applied {
+fn directives(
+    draft: &mut Draft,
+    list: &str,
+    known: &[(&str, &str)],
+    kind: &'static str,
+) -> Applied {
     for directive in list.split(',') {
         let (name, value) = directive.split_once('=').unwrap_or((directive, "true"));
         let is_it = |names: &str| names.split(' ').any(|own| own.eq_ignore_ascii_case(name));
-        let (_, option) = known.iter().find(|(names, _)| is_it(names)).ok_or(expected(name, kind))?;
-        if !directive.contains('=') && find(option).is_some_and(|option| !option.values.is_empty()) {
+        let (_, option) =
+            known.iter().find(|(names, _)| is_it(names)).ok_or(expected(name, kind))?;
+        if !directive.contains('=') && find(option).is_some_and(|option| !option.values.is_empty())
+        {
             return Err(expected(directive, "complete without =VALUE"));
         }
         forward(draft, option, value)?;

@@ -70,7 +70,8 @@ fn read_option(arg: &OsStr, rest: &mut std::slice::Iter<OsString>) -> Result<Giv
     let bytes = arg.as_bytes();
     let end = bytes.iter().position(|&byte| byte == b'=').unwrap_or(bytes.len());
     let mut spelling = String::from_utf8_lossy(&bytes[..end]).into_owned();
-    let mut values = Vec::from_iter(bytes.get(end + 1..).map(|value| OsStr::from_bytes(value).into()));
+    let mut values =
+        Vec::from_iter(bytes.get(end + 1..).map(|value| OsStr::from_bytes(value).into()));
     // As in -n4.
     let letters = spelling.trim_end_matches(|letter: char| letter.is_ascii_digit()).len();
     if letters < spelling.len() && ["-n", "-np", "-c", "-N"].contains(&&spelling[..letters]) {
@@ -78,7 +79,10 @@ fn read_option(arg: &OsStr, rest: &mut std::slice::Iter<OsString>) -> Result<Giv
     }
     let name = spelling.strip_prefix("--").unwrap_or(&spelling[1..]).replace('_', "-");
     let Some(option) = options::find(&name) else {
-        return Err(UsageError::UnknownOption { nearest: options::nearest(&name), given: spelling });
+        return Err(UsageError::UnknownOption {
+            nearest: options::nearest(&name),
+            given: spelling,
+        });
     };
     let wanted = option.values.split_whitespace().count();
     // Hydra also takes `-genv NAME=VALUE`.
@@ -86,11 +90,14 @@ fn read_option(arg: &OsStr, rest: &mut std::slice::Iter<OsString>) -> Result<Giv
     while values.len() < wanted
         && !(option.values == options::NAME_AND_VALUE && values.iter().any(is_assignment))
     {
-        let missing = || UsageError::MissingValue { option: spelling.clone(), values: option.values };
+        let missing =
+            || UsageError::MissingValue { option: spelling.clone(), values: option.values };
         values.push(rest.next().ok_or_else(missing)?.clone());
     }
     match values.get(wanted) {
-        Some(extra) => Err(UsageError::Value { option: spelling, cause: options::expected(extra, "expected") }),
+        Some(extra) => {
+            Err(UsageError::Value { option: spelling, cause: options::expected(extra, "expected") })
+        }
         None => Ok(Given { option, spelling, values }),
     }
 }
@@ -100,17 +107,23 @@ pub fn read_app_file(
     path: &Path,
     mut read: impl FnMut(&Segment) -> Result<(), UsageError>,
 ) -> Result<(), UsageError> {
-    let text = read_text("app-file", path)?;
+    let text = read_text("app file", path)?;
     for (line, content) in numbered_lines(&text) {
         let mut read_line = || {
             let is_text = |word: &String| !word.contains(['\0', char::REPLACEMENT_CHARACTER]);
             let words = shlex::split(content).filter(|words| words.iter().all(is_text));
-            let words: Vec<_> = words.ok_or(UsageError::AppLine)?.into_iter().map(OsString::from).collect();
+            let words: Vec<_> =
+                words.ok_or(UsageError::AppLine)?.into_iter().map(OsString::from).collect();
             // Hydra's files may also end a line with the separator.
-            let is_blank = |segment: &Segment| segment.options.is_empty() && segment.argv.is_empty();
+            let is_blank =
+                |segment: &Segment| segment.options.is_empty() && segment.argv.is_empty();
             split(&words)?.iter().filter(|segment| !is_blank(segment)).try_for_each(&mut read)
         };
-        read_line().map_err(|cause| UsageError::AppFile { path: path.into(), line, cause: cause.into() })?;
+        read_line().map_err(|cause| UsageError::AppFile {
+            path: path.into(),
+            line,
+            cause: cause.into(),
+        })?;
     }
     Ok(())
 }

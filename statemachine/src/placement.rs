@@ -9,6 +9,7 @@
 
 mod binding;
 mod board;
+mod directives;
 mod error;
 pub mod hostfile;
 pub mod hostlist;
@@ -32,6 +33,7 @@ mod tests;
 mod text;
 mod topology;
 
+pub use directives::MapModifiers;
 pub use error::PlacementError;
 pub use input::{InputError, LineError, numbered_lines};
 pub use node::{GPU, NodeSpec, Usage};

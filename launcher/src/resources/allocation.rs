@@ -69,7 +69,7 @@ impl Allocation {
 }
 
 fn blame(variable: &'static str) -> impl Fn(InputError) -> ResourceError {
-    move |cause| ResourceError::Allocation { variable, cause }
+    move |cause| ResourceError::Allocation { variable, cause: cause.into() }
 }
 
 fn bad_slots(value: &str, takes: &'static str) -> InputError {

@@ -22,24 +22,28 @@ pub enum ResourceError {
     #[error("cannot read the {kind} {}: {source}", path.display())]
     Unreadable { kind: &'static str, path: PathBuf, source: io::Error },
     #[error("{}:{}: {}", path.display(), error.line, error.cause)]
-    Line { kind: &'static str, path: PathBuf, error: LineError },
+    Line { kind: &'static str, path: PathBuf, error: Box<LineError> },
     #[error("the {kind} {} names no host", path.display())]
     Empty { kind: &'static str, path: PathBuf },
     #[error("cannot read the allocation in ${variable}: {cause}")]
-    Allocation { variable: &'static str, cause: InputError },
+    Allocation { variable: &'static str, cause: Box<InputError> },
 }
 
 impl ResourceError {
     /// A stable name for programs to match on, such as `hostfile-not-found`.
-    pub fn code(&self) -> String {
+    pub fn code(&self) -> &'static str {
         match self {
-            Self::Unreadable { kind, source, .. } if source.kind() == io::ErrorKind::NotFound => {
-                format!("{kind}-not-found")
-            }
-            Self::Unreadable { kind, .. } => format!("{kind}-unreadable"),
-            Self::Line { kind, error, .. } => format!("{kind}-{}", error.cause.code()),
-            Self::Empty { .. } => "no-hosts".into(),
-            Self::Allocation { .. } => "bad-allocation".into(),
+            Self::Unreadable { kind: "hostfile", .. } => "hostfile-not-found",
+            Self::Unreadable { kind: "rankfile", .. } => "rankfile-not-found",
+            Self::Unreadable { .. } => "file-not-found",
+            Self::Line { kind, error, .. } => match (*kind, &error.cause) {
+                (_, InputError::Redefined { key: "slots", .. }) => "hostfile-slots-redefined",
+                (_, InputError::DuplicateRank { .. }) => "rankfile-duplicate-rank",
+                ("rankfile", _) => "rankfile-bad-value",
+                _ => "hostfile-bad-value",
+            },
+            Self::Empty { .. } => "no-hosts",
+            Self::Allocation { .. } => "bad-allocation",
         }
     }
 }
@@ -64,7 +68,7 @@ fn read<T>(
     match parse(&read_text(kind, path)?) {
         Ok(entries) if entries.is_empty() => Err(ResourceError::Empty { kind, path: path.into() }),
         Ok(entries) => Ok(entries),
-        Err(error) => Err(ResourceError::Line { kind, path: path.into(), error }),
+        Err(error) => Err(ResourceError::Line { kind, path: path.into(), error: error.into() }),
     }
 }
 
@@ -80,7 +84,7 @@ pub fn read_rankfile(path: &Path) -> Result<Vec<RankEntry>, ResourceError> {
 
 /// A file's fault groups, at least one.
 pub fn read_fault_groups(path: &Path) -> Result<Vec<Vec<NodeName>>, ResourceError> {
-    read("fault-groups", path, hostfile::parse_fault_groups)
+    read("list of fault groups", path, hostfile::parse_fault_groups)
 }
 
 /// The entries of the hostfile for jobs that name no hosts; none if it has only comments.

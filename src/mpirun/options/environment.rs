@@ -74,7 +74,8 @@ pub fn apply_environment(draft: &mut Draft) -> Result<(), UsageError> {
     let is_read = |name: &str| {
         ["OMPI_MCA_", "PRTE_MCA_", "MPIEXEC_TIMEOUT"].iter().any(|start| name.starts_with(start))
     };
-    let texts = draft.inherited.iter().filter_map(|(name, value)| name.to_str().zip(value.to_str()));
+    let texts =
+        draft.inherited.iter().filter_map(|(name, value)| name.to_str().zip(value.to_str()));
     let settings: Vec<(String, String)> = texts
         .filter(|&(name, value)| is_read(name) && !value.is_empty())
         .map(|(name, value)| (name.into(), value.into()))

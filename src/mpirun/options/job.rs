@@ -1,10 +1,9 @@
 //! The options for a job's programs, output, ending, start-up and debugging.
 
+use std::{num::NonZeroUsize, ops::RangeInclusive};
+
 use forte_launcher::output::Style;
-use forte_statemachine::{
-    JobId, Rank, RankSet, Span, Stdin, Step,
-    placement::MAX_RANKS,
-};
+use forte_statemachine::{JobId, Rank, RankSet, Span, Stdin, Step, placement::MAX_RANKS};
 
 use super::{Applied, BadValue, Draft, Opt, Values, directives, expected, opt, set};
 
@@ -123,11 +122,14 @@ pub const CLUSTER: &[Opt] = &[
         let name = match v.text()? { "fork" => "local", "rsh" => "ssh", name => name };
         set(&mut d.client.start.starter, name.to_owned())
     }),
+    opt("fan-out", "N", "How many hosts each host starts over ssh",
+        |d, v| set(&mut d.client.start.fan_out, NonZeroUsize::new(v.count()? as usize))),
     opt("no-tree-spawn", "", "Start every host from this one",
         |d, _| set(&mut d.client.start.no_tree, true)),
-    opt("interface iface", "NAME", "The network interface that other hosts connect to",
+    opt("interface iface", "NAME|SUBNET", "The network interface that other hosts connect to",
         |d, v| set(&mut d.client.start.interface, v.text()?.to_owned())),
-    opt("ports", "FIRST-LAST", "The ports to listen on", ports),
+    opt("ports", "FIRST-LAST", "The ports to listen on",
+        |d, v| set(&mut d.client.start.ports, port_range(v.text()?)?)),
     opt("preload-binary s", "", "Copy the programs to the nodes",
         |d, _| set(&mut d.client.preload.binary, true)),
     opt("preload-libs", "", "Copy their shared libraries too",
@@ -210,7 +212,9 @@ fn stdin(draft: &mut Draft, values: Values) -> Applied {
     let stdin = match values.text()? {
         "all" => Stdin::All,
         "none" => Stdin::None,
-        rank => Stdin::Rank(rank.parse::<Rank>().map_err(|_| expected(rank, "a rank, all or none"))?),
+        rank => {
+            Stdin::Rank(rank.parse::<Rank>().map_err(|_| expected(rank, "a rank, all or none"))?)
+        }
     };
     set(&mut draft.stdin, stdin)
 }
@@ -235,12 +239,11 @@ fn stop_after(draft: &mut Draft, values: Values) -> Applied {
     set(&mut draft.spec.stop_after, step.map_err(|error| BadValue::Unparsed(error.into()))?)
 }
 
-fn ports(draft: &mut Draft, values: Values) -> Applied {
-    let text = values.text()?;
+/// Reads `FIRST-LAST`, or one port.
+pub fn port_range(text: &str) -> Result<RangeInclusive<u16>, BadValue> {
     let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
-    let ports = first.parse().ok().zip(last.parse().ok()).map(|(first, last)| first..=last);
-    let ports = ports.filter(|ports: &std::ops::RangeInclusive<u16>| !ports.is_empty());
-    set(&mut draft.client.start.ports, ports.ok_or(expected(text, "a range such as 7000-7100"))?)
+    let ports = first.parse::<u16>().ok().zip(last.parse().ok()).map(|(first, last)| first..=last);
+    ports.filter(|ports| !ports.is_empty()).ok_or(expected(text, "a range such as 7000-7100"))
 }
 
 fn xterm(draft: &mut Draft, values: Values) -> Applied {

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use forte_launcher::resources::{read_fault_groups, read_hostfile, read_rankfile};
 use forte_statemachine::placement::{
-    BindTo, DeclaredNode, GPU, Level, MapBy, Mapper, PolicyError, RankBy, SlotList, hostlist,
+    DeclaredNode, GPU, InputError, Level, MapBy, Mapper, RankBy, SlotList, hostlist,
 };
 
-use super::{Applied, BadValue, Draft, Opt, Values, count, expected, opt, set};
+use super::{Applied, BadValue, Draft, Opt, Values, expected, opt, set};
 
 #[rustfmt::skip]
 pub const HOSTS: &[Opt] = &[
@@ -104,7 +104,7 @@ fn file(hosts: &mut Vec<DeclaredNode>, values: Values) -> Applied {
 
 fn extend(hosts: &mut Vec<DeclaredNode>, more: Vec<DeclaredNode>) -> Applied {
     if hosts.len() + more.len() > hostlist::MAX_HOSTS {
-        return Err(forte_statemachine::placement::InputError::TooManyHosts.into());
+        return Err(InputError::TooManyHosts.into());
     }
     hosts.extend(more);
     Ok(())
@@ -113,97 +113,29 @@ fn extend(hosts: &mut Vec<DeclaredNode>, more: Vec<DeclaredNode>) -> Applied {
 fn resource(values: Values) -> Result<(String, u32), BadValue> {
     let text = values.text()?;
     let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
-    let pair = pair.and_then(|(name, count)| Some((name.to_ascii_lowercase(), count.parse().ok()?)));
+    let pair =
+        pair.and_then(|(name, count)| Some((name.to_ascii_lowercase(), count.parse().ok()?)));
     pair.ok_or_else(|| expected(text, "a name and a number, as in gpu=4"))
 }
 
-fn unknown(word: &str, kind: &'static str, choices: &'static str) -> BadValue {
-    PolicyError::Unknown { word: word.into(), kind, choices }.into()
-}
-
-/// The words of a policy. Open MPI 4 separates modifiers by commas, which lists also have.
-fn words(policy: &str) -> impl Iterator<Item = &str> {
-    policy.split(':').flat_map(|part| {
-        let lower = part.to_ascii_lowercase();
-        let is_list = lower.starts_with("pe-list=") || lower.starts_with("file=");
-        part.split(move |letter| letter == ',' && !is_list)
-    })
-}
-
 fn map_by(draft: &mut Draft, text: &str) -> Applied {
-    let mut words = words(text).peekable();
-    let policy = &mut draft.program.policy;
-    // In `:OVERSUBSCRIBE` and `pe-list=0,1` there are only modifiers.
-    let first = words.next_if(|word| !word.contains('=')).unwrap_or("").to_ascii_lowercase();
-    if !first.is_empty() {
-        (policy.mapper, policy.map_by, policy.per_resource, policy.span) = (None, None, None, false);
-    }
-    match first.as_str() {
-        "" => {}
-        "ppr" => {
-            let (each, object) = (words.next().zip(words.next()))
-                .ok_or_else(|| expected(text, "complete; write ppr:2:node or ppr:1:package"))?;
-            (policy.per_resource, policy.map_by) = (Some(count(each)?), Some(object.parse()?));
+    let modifiers = draft.program.policy.set_map_by(text)?;
+    let plan = &mut draft.spec.plan;
+    modifiers.apply_to(plan);
+    draft.hosts.no_local |= modifiers.no_local;
+    match modifiers.file.as_ref().map(Path::new) {
+        Some(path) if draft.program.policy.mapper == Some(Mapper::Rankfile) => {
+            plan.rankfile = read_rankfile(path)?;
         }
-        word => match word.parse() {
-            Ok(mapper) => policy.mapper = Some(mapper),
-            Err(_) => policy.map_by = Some(word.parse()?),
-        },
-    }
-    for word in words.filter(|word| !word.is_empty()) {
-        let (name, value) = word.split_once('=').unwrap_or((word, ""));
-        let plan = &mut draft.spec.plan;
-        match (name.to_ascii_lowercase().as_str(), policy.mapper) {
-            ("pe", _) => policy.cpus_per_rank = Some(count(value)?),
-            ("pe-list", _) => policy.cpu_list = Some(value.parse()?),
-            ("file", Some(Mapper::Rankfile)) => plan.rankfile = read_rankfile(Path::new(value))?,
-            ("file", Some(Mapper::Sequential)) => {
-                let entries = read_hostfile(Path::new(value))?;
-                plan.sequence = entries.into_iter().map(|entry| entry.host.name).collect();
-            }
-            _ => match word.to_ascii_lowercase().as_str() {
-                "span" => policy.span = true,
-                "ordered" => policy.ordered = true,
-                "oversubscribe" => plan.oversubscribe = Some(true),
-                "nooversubscribe" => plan.oversubscribe = Some(false),
-                "hwtcpus" => plan.hwthreads = true,
-                "corecpus" => plan.hwthreads = false,
-                "nolocal" => draft.hosts.no_local = true,
-                // Child jobs always inherit the plan.
-                "inherit" => {}
-                _ => {
-                    let choices = "PE=N, SPAN, OVERSUBSCRIBE, NOOVERSUBSCRIBE, NOLOCAL, HWTCPUS, \
-                                   CORECPUS, ORDERED, and FILE=FILE after seq or rankfile";
-                    return Err(unknown(word, "mapping modifier", choices));
-                }
-            },
+        Some(path) => {
+            plan.sequence = read_hostfile(path)?.into_iter().map(|entry| entry.host.name).collect();
         }
+        None => {}
     }
     Ok(())
 }
 
 fn bind_to(draft: &mut Draft, text: &str) -> Applied {
-    let policy = &mut draft.program.policy;
-    let mut words = words(text);
-    match words.next().unwrap_or("").to_ascii_lowercase().as_str() {
-        "" => {}
-        "cpu-list" | "cpulist" => policy.bind_to = Some(BindTo::Object(Level::Core)),
-        object => policy.bind_to = Some(object.parse()?),
-    }
-    for word in words {
-        match word.to_ascii_lowercase().as_str() {
-            "overload-allowed" | "overload" | "oversubscribe-allowed" => policy.overload = true,
-            "no-overload" => policy.overload = false,
-            "if-supported" => policy.if_supported = true,
-            "ordered" => policy.ordered = true,
-            "report" => draft.client.display.bindings = true,
-            // Hydra's core:2.
-            digits if digits.parse::<u32>().is_ok() => policy.cpus_per_rank = Some(count(digits)?),
-            _ => {
-                let choices = "overload-allowed, no-overload, if-supported, ordered, report";
-                return Err(unknown(word, "binding modifier", choices));
-            }
-        }
-    }
+    draft.client.display.bindings |= draft.program.policy.set_bind_to(text)?;
     Ok(())
 }

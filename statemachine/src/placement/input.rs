@@ -38,18 +38,6 @@ pub enum InputError {
     Cores(#[from] PolicyError),
 }
 
-impl InputError {
-    /// A stable name for programs, to follow the kind of file, as in `hostfile-bad-value`.
-    pub fn code(&self) -> &'static str {
-        match self {
-            Self::Redefined { key: "slots", .. } => "slots-redefined",
-            Self::DuplicateRank { .. } => "duplicate-rank",
-            Self::TooManyHosts => "too-many-hosts",
-            _ => "bad-value",
-        }
-    }
-}
-
 /// An [`InputError`], and the line that it is on, from 1.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("line {line}: {cause}")]

@@ -17,6 +17,9 @@ pub enum PolicyError {
         /// What may be written.
         choices: &'static str,
     },
+    /// A count that is missing or zero.
+    #[error("{0:?} is not a number from 1 up, as in ppr:2:node or slot:PE=4")]
+    Count(String),
     /// A malformed list of cores.
     #[error("{0:?} is not a list of cores; write 0,2-3, or PACKAGE:CORES as in 1:0-2 or 0:*")]
     SlotList(String),
@@ -25,7 +28,7 @@ pub enum PolicyError {
     Topology(String),
 }
 
-fn unknown(word: &str, kind: &'static str, choices: &'static str) -> PolicyError {
+pub(super) fn unknown(word: &str, kind: &'static str, choices: &'static str) -> PolicyError {
     PolicyError::Unknown { word: word.into(), kind, choices }
 }
 
