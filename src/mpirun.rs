@@ -20,7 +20,7 @@ use self::draft::Draft;
 pub use self::{
     error::UsageError,
     map::{dry_run, show_map},
-    options::port_range,
+    options::{described, port_range},
 };
 use crate::{
     context::{Context, print},

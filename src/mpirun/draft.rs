@@ -62,7 +62,9 @@ impl Draft {
                     draft.read_app_file(path)?;
                 }
                 Some(_) => {
-                    return Err(UsageError::Conflict("--app names all the programs; name no other"));
+                    return Err(UsageError::Conflict(
+                        "--app names all the programs; name no other",
+                    ));
                 }
             }
         }

@@ -56,6 +56,14 @@ fn all() -> impl Iterator<Item = &'static Opt> {
     SECTIONS.into_iter().flat_map(|(_, options)| options)
 }
 
+/// Each option's section, spellings, values and help, for completions and manual pages.
+pub fn described() -> impl Iterator<Item = (&'static str, &'static str, &'static str, &'static str)>
+{
+    SECTIONS.into_iter().flat_map(|(title, options)| {
+        options.iter().map(move |option| (title, option.names, option.values, option.help))
+    })
+}
+
 pub fn find(name: &str) -> Option<&'static Opt> {
     all().find(|option| option.is_named(name))
 }
