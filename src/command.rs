@@ -13,6 +13,7 @@ use clap::{Parser, Subcommand};
 use crate::{
     cluster::ClusterCommand,
     context::Context,
+    dashboard::Dashboard,
     error::{Error, Result},
     events::Events,
     install,
@@ -76,6 +77,8 @@ enum ClientCommand {
     /// Start, inspect or stop a cluster
     #[command(subcommand)]
     Cluster(ClusterCommand),
+    /// Print a link that signs in to the dashboard
+    Dashboard(Dashboard),
 }
 
 impl ClientCommand {
@@ -87,6 +90,7 @@ impl ClientCommand {
             Self::Kv(command) => command.execute(context).await,
             Self::Trigger(command) => command.execute(context).await,
             Self::Cluster(command) => command.execute(context).await,
+            Self::Dashboard(command) => command.execute(context).await,
         }
     }
 }

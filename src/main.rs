@@ -8,6 +8,7 @@ mod table;
 mod agent;
 mod cluster;
 mod daemon;
+mod dashboard;
 mod events;
 mod home;
 mod install;
