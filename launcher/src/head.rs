@@ -130,8 +130,9 @@ async fn propose(runtime: &Runtime, term: &Term) {
         if schedule.is_stale(&state, now) {
             let front = state.urgent().chain(state.queue()).take(schedule::LOOKAHEAD);
             let is_long = { front }.any(|job| is_long_to_place(&state, &job.spec));
-            let state = state.clone();
-            (schedule, facts) = compute(is_long, move || schedule::plan(&state, now)).await;
+            let (state, nodes_return) = (state.clone(), runtime.config().nodes_return);
+            (schedule, facts) =
+                compute(is_long, move || schedule::plan(&state, now, nodes_return)).await;
         }
         let due = state.deadlines().take_while(|(at, _)| *at <= now).take(BATCH);
         facts.extend(due.map(|(_, job)| Fact::DeadlinePassed(job)));

@@ -1,6 +1,6 @@
 //! A two-way connection of typed messages, the same within a process and across a network.
 
-use forte_registry::net::Channel;
+use forte_registry::net::{Channel, ChannelError, Receiver, Sender};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::mpsc;
 
@@ -25,6 +25,26 @@ impl<Out, In> Link<Out, In> {
     }
 }
 
+impl<Out: DeserializeOwned, In: Serialize> Link<Out, In> {
+    /// Carries messages between this end and a channel's halves, until either side ends.
+    pub async fn carry(
+        mut self,
+        sender: &mut Sender<In>,
+        receiver: &mut Receiver<Out>,
+    ) -> Result<(), ChannelError> {
+        let deliver = async {
+            while let Some(message) = receiver.recv().await?
+                && self.tx.send(message).await.is_ok()
+            {}
+            Ok(())
+        };
+        tokio::select! {
+            outcome = sender.forward(&mut self.rx) => outcome,
+            outcome = deliver => outcome,
+        }
+    }
+}
+
 /// Spawns the task that carries messages between the link and the channel.
 impl<Out, In> From<Channel> for Link<Out, In>
 where
@@ -32,22 +52,10 @@ where
     In: DeserializeOwned + Send + 'static,
 {
     fn from(channel: Channel) -> Self {
-        let (near, Link { tx, mut rx }) = Self::pair();
-        let (mut sender, mut receiver) = channel.split::<Out, In>();
+        let (near, far) = Self::pair();
+        let (mut sender, mut receiver) = channel.split();
         tokio::spawn(async move {
-            let deliver = async {
-                while let Some(message) = receiver.recv().await? {
-                    if tx.send(message).await.is_err() {
-                        break;
-                    }
-                }
-                Ok(())
-            };
-            let outcome = tokio::select! {
-                outcome = sender.forward(&mut rx) => outcome,
-                outcome = deliver => outcome,
-            };
-            if let Err(error) = outcome {
+            if let Err(error) = far.carry(&mut sender, &mut receiver).await {
                 tracing::debug!(%error, "a link broke");
             }
         });

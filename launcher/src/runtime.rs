@@ -36,12 +36,14 @@ pub struct Config {
     pub token: Token,
     /// How long a node may be silent before it is lost.
     pub node_timeout: Duration,
+    /// Whether a lost node may come back, so that it is worth waiting for. Not in standalone.
+    pub nodes_return: bool,
 }
 
 impl Config {
     /// The default settings.
     pub fn new(token: Token) -> Self {
-        Self { token, node_timeout: Duration::from_secs(10) }
+        Self { token, node_timeout: Duration::from_secs(10), nodes_return: true }
     }
 }
 

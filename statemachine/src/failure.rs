@@ -57,6 +57,7 @@ impl Cause {
             Self::Unfinalized | Self::Deserted { .. } => 1,
             Self::Timeout | Self::StartupTimeout { .. } => 124,
             Self::NodeLost => 125,
+            Self::Unplaceable { ref code } if code == "no-spare-node" => 125,
             Self::Unplaceable { .. } | Self::MpiRankRestart => 2,
             Self::ChildFailed { code, .. } => code,
         }

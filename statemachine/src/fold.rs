@@ -90,7 +90,7 @@ impl<'a> Fold<'a> {
     }
 
     pub fn refuse(&mut self, code: String, reason: String) {
-        if self.job.is_queued() {
+        if self.job.is_queued() || !self.job.run.homeless.is_empty() {
             self.fail(Cause::Unplaceable { code }, RankSet::default(), reason);
         }
     }

@@ -40,18 +40,23 @@ fn awaits_a_new_node(error: &PlacementError, state: &State) -> bool {
     matches!(error, PlacementError::UnknownHost(_)) || state.nodes().next().is_none()
 }
 
-/// One pass over the waiting jobs.
-pub fn plan(state: &State, now: Time) -> (Schedule, Vec<Fact>) {
+/// One pass over the waiting jobs. Unless `nodes_return`, none waits for a lost node.
+pub fn plan(state: &State, now: Time, nodes_return: bool) -> (Schedule, Vec<Fact>) {
     let mut schedule = Schedule { openings: Some(state.openings()), retry_at: None };
     let mut jobs = state.urgent().chain(state.queue()).take(LOOKAHEAD).peekable();
     if jobs.peek().is_none() {
         return (schedule, Vec::new());
     }
     let ledger = Ledger::new(state, |node| if_up(node, Cow::Borrowed(&node.usage)));
-    let mut pass = Pass { state, ledger, basis: state.allocations(), facts: Vec::new() };
+    let mut pass =
+        Pass { state, nodes_return, ledger, basis: state.allocations(), facts: Vec::new() };
     for job in jobs {
         let holds_up_the_queue = if !job.is_queued() {
-            job.run.homeless.iter().for_each(|rank| _ = pass.relocate(job, rank));
+            let stranded =
+                job.run.homeless.iter().filter(|rank| pass.relocate(job, *rank).is_none());
+            if stranded.count() > 0 {
+                pass.give_up_on_lost_node(job);
+            }
             false
         } else if job.run.not_before > now {
             schedule.retry_at = schedule.retry_at.into_iter().chain([job.run.not_before]).min();
@@ -94,6 +99,7 @@ fn if_up<'a>(node: &Node, usage: Cow<'a, Usage>) -> Cow<'a, Usage> {
 
 struct Pass<'a> {
     state: &'a State,
+    nodes_return: bool,
     /// Real usage, with this pass's placements added.
     ledger: Ledger<'a>,
     basis: u64,
@@ -132,15 +138,27 @@ impl<'a> Pass<'a> {
             Err(error) if job.spec.parent.is_some() => error,
             Err(error) => match admit(state, &job.spec) {
                 Err(error) => error,
+                Ok(()) if self.give_up_on_lost_node(job) => return false,
                 Ok(()) => {
                     self.delay(job, missing_nodes(state, &error));
                     return false;
                 }
             },
         };
-        let (code, reason) = (hopeless.code().into(), hopeless.to_string());
-        self.facts.push(Fact::Unplaceable { run, code, reason });
+        self.refuse(job, &hopeless);
         false
+    }
+
+    /// Fails a job that lacks room, if a node is lost and never coming back.
+    fn give_up_on_lost_node(&mut self, job: &Job) -> bool {
+        let gone = self.state.nodes().find(|node| node.lost && !self.nodes_return);
+        let error = gone.map(|node| PlacementError::NoSpareNode(node.agent.spec.name.clone()));
+        error.inspect(|error| self.refuse(job, error)).is_some()
+    }
+
+    fn refuse(&mut self, job: &Job, error: &PlacementError) {
+        let (code, reason) = (error.code().into(), error.to_string());
+        self.facts.push(Fact::Unplaceable { run: job.run_id(), code, reason });
     }
 
     /// The nodes that are up, once every job has ended that can end before this one starts.
