@@ -17,6 +17,7 @@ use crate::{
 };
 
 const COLUMNS: &[&str] = &["", "Forte", "etcd"];
+const NO_NODES: &str = "--nodes 0";
 /// The limit on one run of a workload.
 const LIMIT: Duration = Duration::from_secs(120);
 
@@ -31,10 +32,10 @@ struct Pair<'a> {
 }
 
 impl<'a> Pair<'a> {
-    fn start(bench: &'a Bench) -> Result<Self> {
+    fn start(bench: &'a Bench, nodes: &str) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let etcd_cluster = Etcd::start("")?;
-        let forte_cluster = bench.cluster("--nodes 1 --slots 32")?;
+        let forte_cluster = bench.cluster(nodes)?;
         let forte = OfForte::new(forte_cluster.client()?)?;
         let etcd = OfEtcd::new(runtime.block_on(etcd_cluster.leader())?.1);
         Ok(Self { bench, forte, etcd, forte_cluster, etcd_cluster, runtime })
@@ -65,7 +66,7 @@ impl<'a> Pair<'a> {
 
 /// Puts and linearizable gets.
 pub fn keys(bench: &Bench) -> Result<()> {
-    let pair = Pair::start(bench)?;
+    let pair = Pair::start(bench, NO_NODES)?;
     heading("Keys", COLUMNS);
     for (count, clients) in [(1000, 1), (20_000, 64), (20_000, 256)] {
         pair.race_alike(
@@ -84,7 +85,7 @@ pub fn keys(bench: &Bench) -> Result<()> {
 
 /// The way from a put to its subscribers.
 pub fn subscribers(bench: &Bench) -> Result<()> {
-    let pair = Pair::start(bench)?;
+    let pair = Pair::start(bench, NO_NODES)?;
     heading("Subscribers", COLUMNS);
     pair.race_alike("put to subscriber, median", Workload::Delay { count: 1000 })?;
     for (count, clients) in [(100, 1), (1000, 64)] {
@@ -99,7 +100,7 @@ pub fn gates(bench: &Bench) -> Result<()> {
     const RANKS: u32 = 32;
     const ROUNDS: usize = 200;
 
-    let pair = Pair::start(bench)?;
+    let pair = Pair::start(bench, &format!("--nodes 1 --slots {RANKS}"))?;
     bench.time(&mut pair.forte_cluster.forte(&format!("run --detach -n {RANKS} sleep 600")))?;
     let gate: GateName = "step".parse()?;
     let take_part = async |rank| -> Result<()> {
@@ -122,7 +123,7 @@ pub fn gates(bench: &Bench) -> Result<()> {
 pub fn memory(bench: &Bench) -> Result<()> {
     const KEYS: usize = 1_000_000;
 
-    let pair = Pair::start(bench)?;
+    let pair = Pair::start(bench, NO_NODES)?;
     let loads = [pair.run(fill(&pair.forte, KEYS))?, pair.run(fill(&pair.etcd, KEYS))?];
     let servers = pair.run(async { Ok(pair.forte.0.cluster().await?.servers) })?;
     let pids: [Vec<u32>; 2] = [
