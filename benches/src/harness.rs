@@ -159,10 +159,7 @@ impl Cluster<'_> {
 
     /// A client of its API, with the owner's token.
     pub fn client(&self) -> Result<Client> {
-        let mut access: Value =
-            serde_json::from_slice(&fs::read(self.dir().join("cluster.json"))?)?;
-        let endpoints: Vec<Endpoint> = serde_json::from_value(access["endpoints"].take())?;
-        Ok(Client::new(endpoints, Dialer::new(serde_json::from_value(access["token"].take())?)))
+        access(self.dir()).map(|(endpoints, dialer)| Client::new(endpoints, dialer))
     }
 
     /// `forte` with these arguments, on this cluster.
@@ -179,6 +176,13 @@ impl Drop for Cluster<'_> {
             eprintln!("cannot take down the cluster in {}: {error}", self.dir().display());
         }
     }
+}
+
+/// The way in to the cluster in `dir`.
+pub fn access(dir: &Path) -> Result<(Vec<Endpoint>, Dialer)> {
+    let mut access: Value = serde_json::from_slice(&fs::read(dir.join("cluster.json"))?)?;
+    let endpoints = serde_json::from_value(access["endpoints"].take())?;
+    Ok((endpoints, Dialer::new(serde_json::from_value(access["token"].take())?)))
 }
 
 /// Prints a title and the head of a Markdown table.
@@ -205,4 +209,13 @@ pub fn milliseconds(time: Duration) -> String {
     let millis = time.as_secs_f64() * 1e3;
     let decimals = [100.0, 10.0, 1.0].iter().filter(|&&bound| millis < bound).count();
     format!("{millis:.decimals$} ms")
+}
+
+/// The largest of these processes' values for a field of `/proc/PID/status`, in MiB.
+pub fn largest(pids: &[u32], field: &str) -> Result<u64> {
+    pids.iter().try_fold(0, |largest, pid| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+        let value = status.split_whitespace().skip_while(|word| *word != field).nth(1);
+        Ok(largest.max(value.ok_or(field)?.parse::<u64>()? >> 10))
+    })
 }

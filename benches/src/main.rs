@@ -8,6 +8,8 @@ pub mod harness;
 mod launch;
 #[cfg(feature = "etcd")]
 mod registry;
+mod scale;
+mod throughput;
 
 use std::process::ExitCode;
 
@@ -29,11 +31,17 @@ const COMPARISONS: &[(&str, Comparison)] = &[
     ("gates", registry::gates),
     #[cfg(feature = "etcd")]
     ("memory", registry::memory),
+    ("throughput", throughput::compare),
+    ("scale", scale::nodes),
+    ("history", scale::history),
 ];
 
 /// Time Forte side by side with its peers.
 #[derive(Parser)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 struct Cli {
+    #[command(subcommand)]
+    helper: Option<Helper>,
     /// What to compare
     #[arg(required = true, value_parser = PossibleValuesParser::new(
         COMPARISONS.iter().map(|(name, _)| *name).chain(["all"])
@@ -43,12 +51,23 @@ struct Cli {
     bench: Bench,
 }
 
+/// What a comparison runs in a process of its own.
+#[derive(clap::Subcommand)]
+enum Helper {
+    #[command(hide = true)]
+    Fleet(scale::fleet::Part),
+}
+
 fn main() -> ExitCode {
-    let Cli { comparisons, bench } = Cli::parse();
+    let Cli { helper, comparisons, bench } = Cli::parse();
     // Hundreds of ranks or subscribers take more descriptors than the usual soft limit.
     let files = getrlimit(Resource::Nofile);
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
         eprintln!("cannot raise the limit on open files: {error}");
+    }
+    if let Some(Helper::Fleet(part)) = helper {
+        let outcome = part.run().inspect_err(|error| eprintln!("fleet: {error}"));
+        return ExitCode::from(u8::from(outcome.is_err()));
     }
     let mut status = ExitCode::SUCCESS;
     for (name, compare) in COMPARISONS {

@@ -13,7 +13,7 @@ use tokio::runtime::Runtime;
 use self::workloads::{OfEtcd, OfForte, Workload, barriers, fill};
 use crate::{
     etcd::Etcd,
-    harness::{Bench, Cluster, Contender, Result, heading, milliseconds, row},
+    harness::{Bench, Cluster, Contender, Result, heading, largest, milliseconds, row},
 };
 
 const COLUMNS: &[&str] = &["", "Forte", "etcd"];
@@ -139,13 +139,4 @@ pub fn memory(bench: &Bench) -> Result<()> {
         row([format!("{title}, largest member"), format!("{ours} MiB"), format!("{theirs} MiB")]);
     }
     Ok(())
-}
-
-/// The largest of these processes' values for a field of `/proc/PID/status`, in MiB.
-fn largest(pids: &[u32], field: &str) -> Result<u64> {
-    pids.iter().try_fold(0, |largest, pid| {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
-        let value = status.split_whitespace().skip_while(|word| *word != field).nth(1);
-        Ok(largest.max(value.ok_or(field)?.parse::<u64>()? >> 10))
-    })
 }
