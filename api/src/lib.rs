@@ -16,6 +16,7 @@ mod gates;
 mod jobs;
 mod metrics;
 mod nodes;
+mod output;
 mod page;
 mod registry;
 mod server;

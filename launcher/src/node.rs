@@ -1,5 +1,34 @@
-//! What runs on every node: the agent, and a shepherd for each run.
+//! What runs on every node.
+//!
+//! ```text
+//! servers ══▶ agent ──▶ nursery ──▶ shepherd ──▶ ranks
+//!               ╚═══════════════════════╝
+//! ```
+//!
+//! The [`Agent`] talks to the servers, and decides through its [`Core`]. The [`Nursery`] forks a
+//! shepherd for each run, which owns that run's ranks. Whichever of them is killed, the rest clean
+//! up or carry on:
+//!
+//! | Killed | Then |
+//! |---|---|
+//! | A standalone agent | Its shepherds end their runs and exit, and then the nursery does |
+//! | An agent with a state directory | Its shepherds carry on, and the next agent adopts them |
+//! | A shepherd | The kernel kills its ranks, the nursery removes the rest, and the run is lost |
+//! | The nursery | Nothing is disturbed, and the agent forks another |
 
+mod agent;
 mod call;
+mod core;
+mod litter;
+mod nursery;
+mod shepherd;
+mod tree;
+mod wire;
 
-pub use call::{Answer, CALL_WAIT, Call, Hold, Input, Request};
+pub use self::{
+    agent::{Agent, Config, Error, Jobs, READER_PATIENCE, end_jobs},
+    call::{Answer, CALL_WAIT, Call, Hold, Input, Request},
+    core::{Core, Effect, LinkId},
+    nursery::Nursery,
+    wire::Order,
+};

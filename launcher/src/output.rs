@@ -3,12 +3,20 @@
 //! Each run keeps a spool on each of its nodes: a bounded ring of records, addressed by offset.
 //! Output never passes through the log, and servers keep nothing about their readers.
 
+mod cursor;
 mod format;
+mod input;
 mod printer;
+mod reader;
 pub(crate) mod record;
 pub(crate) mod spool;
 
-pub use format::{Format, JsonGap, JsonText, Style};
-pub use printer::{PrintError, Printer};
-pub use record::{Batch, Entry, Gap, Origin, Stream, Text};
-pub use spool::{HOLD_WINDOW_BYTES, MIN_SPOOL_BYTES, Page};
+pub use self::{
+    cursor::{Cursor, InvalidCursor},
+    format::{Format, JsonGap, JsonText, Style},
+    input::{INPUT_PIECE_BYTES, InputError, forward_stdin, send_stdin, write_input},
+    printer::{PrintError, Printer},
+    reader::{Query, RemoteReader, keep_hold, read, relay},
+    record::{Batch, Entry, Gap, Origin, Stream, Text},
+    spool::{HOLD_WINDOW_BYTES, MIN_SPOOL_BYTES, Page},
+};

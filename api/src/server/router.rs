@@ -45,6 +45,7 @@ pub(super) fn build(api: Api) -> Router {
     let (router, description) = Routes::with_openapi(Frame::openapi())
         .merge(crate::jobs::routes())
         .merge(crate::gates::routes())
+        .merge(crate::output::routes())
         .merge(crate::nodes::routes())
         .merge(crate::cluster::routes())
         .merge(crate::events::routes())

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use forte_statemachine::{Attempt, JobId};
+use forte_statemachine::RunId;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -15,10 +15,8 @@ pub const CALL_WAIT: Duration = Duration::from_secs(5);
 /// A request about one run on one node.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Call {
-    /// The run's job.
-    pub job: JobId,
-    /// The run's attempt.
-    pub attempt: Attempt,
+    /// The run.
+    pub run: RunId,
     /// The caller knows that the run has ended, so an agent that has not heard of it never will.
     pub over: bool,
     /// What is wanted.
@@ -32,6 +30,8 @@ pub enum Request {
     Read {
         /// Where to start.
         offset: u64,
+        /// Skip all but about this many bytes.
+        tail: Option<u64>,
         /// Wait for output if there is none yet.
         wait: bool,
         /// What must stay in the spool for this reader.

@@ -9,7 +9,7 @@ use std::{
 };
 
 use bytes::{Buf, BufMut, Bytes};
-use forte_statemachine::{Attempt, JobId, NodeName, Rank};
+use forte_statemachine::{Attempt, JobId, NodeName, Rank, RunId};
 use serde::{Deserialize, Serialize};
 
 /// The size of a record's head.
@@ -45,6 +45,13 @@ pub struct Origin {
     pub node: NodeName,
 }
 
+impl Origin {
+    /// The run that wrote it.
+    pub fn run(&self) -> RunId {
+        RunId { job: self.job, attempt: self.attempt }
+    }
+}
+
 /// Something that a rank wrote.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Text {
@@ -69,11 +76,8 @@ pub enum Gap {
         /// How much of the spool is gone.
         bytes: u64,
     },
-    /// The node could not write its spool, as on a full disk.
-    Unwritten {
-        /// How much of the spool is gone.
-        bytes: u64,
-    },
+    /// The spool was never finished: its shepherd was killed, or its disk was full.
+    CutShort,
     /// The node has deleted the spools of jobs this old.
     Expired,
     /// The spool is damaged, or the cursor does not belong to it.
@@ -88,9 +92,7 @@ impl fmt::Display for Gap {
             Self::Overwritten { bytes } => {
                 write!(f, "{bytes} bytes were dropped to make room for later output")
             }
-            Self::Unwritten { bytes } => {
-                write!(f, "{bytes} bytes were dropped because the node could not store them")
-            }
+            Self::CutShort => f.write_str("the node was interrupted, so the end may be missing"),
             Self::Expired => f.write_str("the node has dropped the output of jobs this old"),
             Self::Unreadable => f.write_str("the rest cannot be read from the node's spool"),
             Self::Unreachable => f.write_str("the node is out of reach, so some may be missing"),
@@ -120,32 +122,22 @@ pub struct Batch {
     pub last: bool,
 }
 
-/// What a record is. No kind is zero, so zeroed blocks are never taken for records.
+/// What a record holds.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Kind {
-    Text {
-        stream: Stream,
-        continues: bool,
-    },
-    /// The body is the number of bytes that could not be stored.
-    Unwritten,
+pub(crate) struct Kind {
+    pub stream: Stream,
+    pub continues: bool,
 }
 
 impl Kind {
+    /// Never zero, so that zeroed blocks are not taken for records.
     fn code(self) -> u8 {
-        match self {
-            Self::Text { stream, continues } => 1 + stream as u8 + 2 * u8::from(continues),
-            Self::Unwritten => 5,
-        }
+        1 + self.stream as u8 + 2 * u8::from(self.continues)
     }
 
     fn from_code(code: u8) -> Option<Self> {
         let stream = if code % 2 == 1 { Stream::Stdout } else { Stream::Stderr };
-        match code {
-            1..=4 => Some(Self::Text { stream, continues: code > 2 }),
-            5 => Some(Self::Unwritten),
-            _ => None,
-        }
+        (1..=4).contains(&code).then_some(Self { stream, continues: code > 2 })
     }
 }
 
@@ -178,14 +170,9 @@ pub(crate) fn decode(mut records: Bytes, entries: &mut Vec<Entry>) -> Option<()>
         let length = records.try_get_u32_le().ok()? as usize;
         let rank = Rank(records.try_get_u32_le().ok()?);
         let time = SystemTime::UNIX_EPOCH + Duration::from_micros(records.try_get_u64_le().ok()?);
-        let kind = Kind::from_code(records.try_get_u8().ok()?)?;
-        let mut bytes = (length <= records.len()).then(|| records.split_to(length))?;
-        entries.push(match kind {
-            Kind::Text { stream, continues } => {
-                Entry::Text(Text { rank, stream, time, bytes, continues })
-            }
-            Kind::Unwritten => Entry::Gap(Gap::Unwritten { bytes: bytes.try_get_u64_le().ok()? }),
-        });
+        let Kind { stream, continues } = Kind::from_code(records.try_get_u8().ok()?)?;
+        let bytes = (length <= records.len()).then(|| records.split_to(length))?;
+        entries.push(Entry::Text(Text { rank, stream, time, bytes, continues }));
     }
     Some(())
 }

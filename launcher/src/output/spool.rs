@@ -94,11 +94,11 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    /// Starts a ring of `capacity` bytes in an empty file.
-    pub fn new(file: File, capacity: u64) -> Self {
+    /// Starts a ring of `capacity` bytes in an empty file, at `offset`.
+    pub fn new(file: File, capacity: u64, offset: u64) -> Self {
         let capacity = capacity.max(MIN_SPOOL_BYTES);
-        let header = Header { capacity, start: 0, end: 0, complete: false };
-        Self { file, header, marks: VecDeque::from([0]) }
+        let header = Header { capacity, start: offset, end: offset, complete: false };
+        Self { file, header, marks: VecDeque::from([offset]) }
     }
 
     /// The file under the ring.
@@ -175,6 +175,23 @@ pub(crate) fn read(file: &File, offset: u64) -> io::Result<Page> {
     }
 }
 
+/// The offset of the last record that starts at least `bytes` before the end, or of the oldest.
+pub(crate) fn tail(file: &File, bytes: u64) -> io::Result<u64> {
+    let header = Header::load(file)?;
+    let (mut offset, goal) = (header.start, header.end.saturating_sub(bytes));
+    // Records can be told apart only from the front.
+    while offset < goal {
+        let Page { offset: at, records, .. } = read(file, offset)?;
+        let skipped =
+            whole_records(&records[..records.len().min(goal.saturating_sub(at) as usize)]);
+        offset = at + skipped as u64;
+        if skipped < records.len() {
+            break;
+        }
+    }
+    Ok(offset)
+}
+
 #[cfg(test)]
 mod tests {
     use std::time::SystemTime;
@@ -189,13 +206,13 @@ mod tests {
     };
 
     fn record(number: usize, length: usize) -> Vec<u8> {
-        let kind = Kind::Text { stream: Stream::Stdout, continues: false };
+        let kind = Kind { stream: Stream::Stdout, continues: false };
         let head = head(kind, Rank(number as u32), SystemTime::UNIX_EPOCH, length);
         [&head[..], &vec![number as u8; length]].concat()
     }
 
     fn writer() -> Writer {
-        Writer::new(tempfile::tempfile().unwrap(), MIN_SPOOL_BYTES)
+        Writer::new(tempfile::tempfile().unwrap(), MIN_SPOOL_BYTES, 0)
     }
 
     #[test]

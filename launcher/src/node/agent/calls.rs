@@ -1,0 +1,105 @@
+//! Answering servers' calls. One that has no answer yet waits until its run has news.
+
+use std::time::Instant;
+
+use forte_statemachine::RunId;
+
+use super::worker::{TICK, Worker};
+use crate::{
+    node::{
+        Answer, CALL_WAIT, Call, LinkId, Request,
+        wire::{Fed, ToShepherd},
+    },
+    protocol::FromAgent,
+};
+
+/// A call that is waiting.
+#[derive(Debug)]
+pub(super) struct Parked {
+    link: LinkId,
+    number: u64,
+    call: Call,
+    since: Instant,
+    /// The run's shepherd has been told what it needs to know of the call.
+    passed_on: bool,
+}
+
+impl Worker {
+    pub(super) fn serve(&mut self, link: LinkId, number: u64, call: Call) {
+        let now = Instant::now();
+        self.answer_or_park(Parked { link, number, call, since: now, passed_on: false }, now);
+    }
+
+    /// Looks again at the calls that wait for `run`.
+    pub(super) fn wake(&mut self, run: RunId) {
+        let now = Instant::now();
+        for parked in self.parked.remove(&run).unwrap_or_default() {
+            self.answer_or_park(parked, now);
+        }
+    }
+
+    /// Answers calls that have waited long enough, and lets go of readers that have left.
+    pub(super) fn expire(&mut self, now: Instant) {
+        let stale = self.parked.iter().filter(|(_, calls)| calls.iter().any(|it| it.is_stale(now)));
+        stale.map(|(run, _)| *run).collect::<Vec<_>>().into_iter().for_each(|run| self.wake(run));
+        for run in self.spools.forget_readers(self.links.is_empty(), now) {
+            self.flock.send(run, ToShepherd::Hold(self.spools.held(run)));
+        }
+        self.trim_spools();
+    }
+
+    fn answer_or_park(&mut self, mut parked: Parked, now: Instant) {
+        let run = parked.call.run;
+        if !parked.passed_on {
+            parked.passed_on = self.pass_on(&parked.call, now);
+        }
+        match self.answer(&parked.call).or_else(|| parked.is_stale(now).then_some(Answer::Pending))
+        {
+            Some(answer) => self.send(parked.link, FromAgent::Answer(parked.number, answer)),
+            None => self.parked.entry(run).or_default().push(parked),
+        }
+    }
+
+    fn pass_on(&mut self, &Call { run, ref request, .. }: &Call, now: Instant) -> bool {
+        match request {
+            Request::Read { hold: None, .. } => true,
+            Request::Read { hold: Some(hold), .. } | Request::Hold(hold) => {
+                let before = self.spools.held(run);
+                self.spools.hold(run, *hold, now);
+                let held = self.spools.held(run);
+                held.is_some() && (held == before || self.flock.send(run, ToShepherd::Hold(held)))
+            }
+            Request::Write(input) => self.flock.send(run, ToShepherd::Input(input.clone())),
+        }
+    }
+
+    fn answer(&mut self, &Call { run, over, ref request }: &Call) -> Option<Answer> {
+        match request {
+            Request::Hold(_) => Some(Answer::Pending),
+            Request::Read { offset, tail, wait, hold } => {
+                let read = |offset| self.spools.read(run, offset, over, self.ledger.expired);
+                match read(tail.map_or(*offset, |bytes| self.spools.tail(run, bytes))) {
+                    Answer::Page(page) if *wait && page.records.is_empty() && !page.last => None,
+                    Answer::Page(page) if !page.last => Some(Answer::Page(page)),
+                    last => {
+                        hold.inspect(|_| self.spools.delivered(run));
+                        Some(last)
+                    }
+                }
+            }
+            Request::Write(input) => match self.flock.fed(run) {
+                Some(Fed::Through(writer, end)) if writer == input.writer && end >= input.end() => {
+                    Some(Answer::Written)
+                }
+                fed => (fed == Some(Fed::Closed) || over || self.spools.has_ended(run))
+                    .then_some(Answer::Closed),
+            },
+        }
+    }
+}
+
+impl Parked {
+    fn is_stale(&self, now: Instant) -> bool {
+        now - self.since >= CALL_WAIT - TICK
+    }
+}

@@ -1,0 +1,144 @@
+//! An agent's shepherds: the busy ones, and a few idle ones that save the next job a fork.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    os::unix::net::UnixStream,
+    path::Path,
+};
+
+use forte_registry::net::Channel;
+use forte_statemachine::RunId;
+use tokio::sync::mpsc;
+
+use super::{
+    ledger::Ledger,
+    worker::{Event, Outbox},
+};
+use crate::{
+    node::{
+        Nursery,
+        wire::{self, Fed, ToShepherd},
+    },
+    protocol::Link,
+};
+
+/// The most idle shepherds that are kept.
+const IDLE: usize = 16;
+
+/// Tells connections to shepherds apart. Unlike a slot, it is never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ShepherdId(u64);
+
+#[derive(Debug)]
+struct Shepherd {
+    outbox: Outbox<ToShepherd>,
+    /// Its place in the ledger, and the name of its socket.
+    slot: usize,
+    run: Option<RunId>,
+    fed: Option<Fed>,
+}
+
+#[derive(Debug)]
+pub(super) struct Flock {
+    nursery: Nursery,
+    inbox: mpsc::Sender<Event>,
+    shepherds: BTreeMap<ShepherdId, Shepherd>,
+    busy: BTreeMap<RunId, ShepherdId>,
+    idle: Vec<ShepherdId>,
+    connections: u64,
+}
+
+impl Flock {
+    pub fn new(nursery: Nursery, inbox: mpsc::Sender<Event>) -> Self {
+        let (shepherds, busy, idle) = Default::default();
+        Self { nursery, inbox, shepherds, busy, idle, connections: 0 }
+    }
+
+    /// Closes every connection.
+    pub fn into_nursery(self) -> Nursery {
+        self.nursery
+    }
+
+    /// Connects to the shepherd that an earlier agent gave `run`.
+    pub fn adopt(&mut self, slot: usize, run: RunId, socket: &Path) -> io::Result<()> {
+        let id = self.connect(wire::at_socket(socket, UnixStream::connect)?, slot)?;
+        self.occupy(id, run);
+        Ok(())
+    }
+
+    /// Finds a shepherd for `run`, records that in the ledger, and returns its slot.
+    pub fn engage(&mut self, run: RunId, ledger: &mut Ledger) -> io::Result<usize> {
+        let id = match self.idle.last() {
+            Some(&id) => id,
+            None => {
+                let used: BTreeSet<_> = self.shepherds.values().map(|it| it.slot).collect();
+                let is_free = |slot: &usize| {
+                    !used.contains(slot) && ledger.slots.get(*slot).is_none_or(Option::is_none)
+                };
+                let socket = self.nursery.shepherd()?;
+                let id = self.connect(socket, (0..usize::MAX).find(is_free).unwrap_or_default())?;
+                self.idle.push(id);
+                id
+            }
+        };
+        let slot = self.shepherds[&id].slot;
+        ledger.record(slot, Some(run))?;
+        self.idle.pop();
+        self.occupy(id, run);
+        Ok(slot)
+    }
+
+    fn connect(&mut self, socket: UnixStream, slot: usize) -> io::Result<ShepherdId> {
+        socket.set_nonblocking(true)?;
+        let (reader, writer) = tokio::net::UnixStream::from_std(socket)?.into_split();
+        self.connections += 1;
+        let id = ShepherdId(self.connections);
+        let link = Link::from(Channel::from_halves(reader, writer));
+        let (outbox, pump) =
+            Outbox::pump(link, self.inbox.clone(), move |message| Event::Shepherd(id, message));
+        tokio::spawn(pump);
+        self.shepherds.insert(id, Shepherd { outbox, slot, run: None, fed: None });
+        Ok(id)
+    }
+
+    fn occupy(&mut self, id: ShepherdId, run: RunId) {
+        self.shepherds.entry(id).and_modify(|it| (it.run, it.fed) = (Some(run), None));
+        self.busy.insert(run, id);
+    }
+
+    pub fn run_of(&self, id: ShepherdId) -> Option<RunId> {
+        self.shepherds.get(&id)?.run
+    }
+
+    /// Sends to the shepherd of `run`, and says whether there is one.
+    pub fn send(&mut self, run: RunId, message: ToShepherd) -> bool {
+        let shepherd = self.busy.get(&run).and_then(|id| self.shepherds.get_mut(id));
+        shepherd.map(|shepherd| shepherd.outbox.send(message)).is_some()
+    }
+
+    pub fn fed(&self, run: RunId) -> Option<Fed> {
+        self.shepherds.get(self.busy.get(&run)?)?.fed
+    }
+
+    pub fn set_fed(&mut self, id: ShepherdId, fed: Fed) {
+        self.shepherds.entry(id).and_modify(|shepherd| shepherd.fed = Some(fed));
+    }
+
+    /// The shepherd has finished its run.
+    pub fn rest(&mut self, id: ShepherdId) {
+        if self.idle.len() == IDLE {
+            self.dismiss(id);
+        } else if let Some(run) = self.shepherds.get_mut(&id).and_then(|it| it.run.take()) {
+            self.busy.remove(&run);
+            self.idle.push(id);
+        }
+    }
+
+    pub fn dismiss(&mut self, id: ShepherdId) {
+        if let Some(run) = self.shepherds.remove(&id).and_then(|shepherd| shepherd.run) {
+            self.busy.remove(&run);
+        }
+        self.idle.retain(|&idle| idle != id);
+    }
+}

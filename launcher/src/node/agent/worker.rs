@@ -1,0 +1,314 @@
+//! The task that is an agent: it feeds events to the [`Core`] and carries out the effects.
+
+use std::{
+    collections::BTreeMap,
+    net::IpAddr,
+    time::{Duration, Instant},
+};
+
+use forte_statemachine::{Directive, Registration, RunId};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::{
+    Config,
+    calls::Parked,
+    flock::{Flock, ShepherdId},
+    ledger::Ledger,
+    spools::Spools,
+};
+use crate::{
+    node::{
+        Core, Effect, Error, LinkId, Nursery,
+        wire::{self, FromShepherd, Start, ToShepherd, uptime},
+    },
+    pmi,
+    protocol::{Assignment, FromAgent, Link, ToAgent},
+};
+
+/// How often calls and readers are checked for age.
+pub(super) const TICK: Duration = Duration::from_secs(1);
+
+/// A peer that falls this many messages behind loses its connection.
+const OUTBOX: usize = 65_536;
+
+/// In standalone, the most memory that the spools of ended runs keep once they have been read.
+const ENDED_IN_MEMORY_BYTES: u64 = 4 << 20;
+
+#[derive(Debug)]
+pub(super) enum Event {
+    /// A new link, this node's address on it, and something to drop when it ends.
+    Linked(Link<FromAgent, ToAgent>, IpAddr, oneshot::Sender<()>),
+    /// A message, or the end of the connection.
+    Server(LinkId, Option<ToAgent>),
+    Shepherd(ShepherdId, Option<FromShepherd>),
+}
+
+/// The way out to a peer. It never waits, so that one stuck peer cannot stall the agent.
+#[derive(Debug)]
+pub(super) struct Outbox<T>(Option<mpsc::Sender<T>>);
+
+impl<Out> Outbox<Out> {
+    /// An outbox for `link`, and the future that carries messages both ways until either ends.
+    pub fn pump<In>(
+        Link { tx, mut rx }: Link<Out, In>,
+        inbox: mpsc::Sender<Event>,
+        event: impl Fn(Option<In>) -> Event,
+    ) -> (Self, impl Future<Output = ()>) {
+        let (outbox, mut queued) = mpsc::channel(OUTBOX);
+        let pump = async move {
+            let send = async {
+                while let Some(message) = queued.recv().await {
+                    // A broken link is noticed by receiving, after the peer's last words.
+                    let _ = tx.send(message).await;
+                }
+            };
+            let receive = async {
+                while let Some(message) = rx.recv().await {
+                    let _ = inbox.send(event(Some(message))).await;
+                }
+            };
+            tokio::select! {
+                () = send => {}
+                () = receive => {}
+            }
+            let _ = inbox.send(event(None)).await;
+        };
+        (Self(Some(outbox)), pump)
+    }
+
+    pub fn send(&mut self, message: Out) {
+        self.0.take_if(|outbox| outbox.try_send(message).is_err());
+    }
+}
+
+pub(super) struct Worker {
+    config: Config,
+    core: Core,
+    pub ledger: Ledger,
+    pub spools: Spools,
+    pub flock: Flock,
+    pub links: BTreeMap<LinkId, Outbox<FromAgent>>,
+    links_made: u64,
+    pub parked: BTreeMap<RunId, Vec<Parked>>,
+    inbox: mpsc::Sender<Event>,
+    /// The servers, as last heard.
+    pub endpoints: watch::Sender<Vec<forte_registry::net::Endpoint>>,
+    failures: mpsc::Sender<Error>,
+}
+
+impl Worker {
+    /// Opens the state directory, and adopts the shepherds that it records.
+    pub fn new(
+        config: Config,
+        nursery: Nursery,
+        inbox: mpsc::Sender<Event>,
+        failures: mpsc::Sender<Error>,
+    ) -> Result<Self, Error> {
+        let ledger =
+            config.state.as_deref().map_or_else(|| Ok(Ledger::in_memory()), Ledger::open)?;
+        let slots = ledger.slots.clone();
+        let runs: Vec<_> = slots.iter().flatten().copied().collect();
+        let spools = Spools::open(ledger.spools(), &runs, Instant::now());
+        let unusable =
+            |cause| Error::State { directory: ledger.spools().unwrap_or_default(), cause };
+        let mut worker = Self {
+            core: Core::new(ledger.term, runs),
+            spools: spools.map_err(unusable)?,
+            ledger,
+            flock: Flock::new(nursery, inbox.clone()),
+            links: BTreeMap::new(),
+            links_made: 0,
+            parked: BTreeMap::new(),
+            inbox,
+            endpoints: watch::Sender::new(config.endpoints.clone()),
+            failures,
+            config,
+        };
+        for (slot, run) in
+            slots.into_iter().enumerate().filter_map(|(slot, run)| Some((slot, run?)))
+        {
+            let home = worker.ledger.home(slot, run);
+            if home.is_none_or(|home| worker.flock.adopt(slot, run, &home.socket).is_err()) {
+                worker.unattended(run);
+            }
+        }
+        Ok(worker)
+    }
+
+    /// Works until `stop` is dropped, and then closes every connection.
+    pub async fn run(
+        mut self,
+        mut inbox: mpsc::Receiver<Event>,
+        mut stop: oneshot::Receiver<()>,
+    ) -> Nursery {
+        let mut next_expiry = Instant::now() + TICK;
+        let mut timer = std::pin::pin!(tokio::time::sleep_until(next_expiry.into()));
+        loop {
+            tokio::select! {
+                Some(event) = inbox.recv() => self.handle(event),
+                () = &mut timer => {
+                    let now = Instant::now();
+                    if next_expiry <= now {
+                        self.expire(now);
+                        next_expiry = now + TICK;
+                    }
+                    self.core.tick(uptime());
+                    timer.as_mut().reset(next_expiry.into());
+                }
+                _ = &mut stop => return self.flock.into_nursery(),
+            }
+            self.carry_out_effects();
+            let until_tick = self
+                .core
+                .next_tick()
+                .map(|due| Duration::from_millis(due.saturating_sub(uptime())));
+            let tick = until_tick.map(|wait| tokio::time::Instant::now() + wait);
+            // Rounding moves the same tick by a millisecond, which is not worth a new timer.
+            if let Some(tick) =
+                tick.filter(|tick| *tick + Duration::from_millis(2) < timer.deadline())
+            {
+                timer.as_mut().reset(tick);
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Linked(link, address, ended) => {
+                self.links_made += 1;
+                let id = LinkId(self.links_made);
+                let (mut outbox, pump) =
+                    Outbox::pump(link, self.inbox.clone(), move |it| Event::Server(id, it));
+                tokio::spawn(async move { (pump.await, drop(ended)) });
+                let (spec, epoch) = (self.config.spec.clone(), self.ledger.epoch);
+                let (pid, fabric) = (std::process::id(), pmi::has_fabric());
+                outbox.send(FromAgent::Hello(Box::new(Registration {
+                    spec,
+                    epoch,
+                    pid,
+                    address,
+                    fabric,
+                })));
+                self.links.insert(id, outbox);
+            }
+            Event::Server(link, Some(message)) => self.core.receive(link, message, uptime()),
+            Event::Server(link, None) => {
+                self.links.remove(&link);
+                self.core.unlinked(link);
+            }
+            Event::Shepherd(id, message) => self.hear_shepherd(id, message),
+        }
+    }
+
+    fn hear_shepherd(&mut self, id: ShepherdId, message: Option<FromShepherd>) {
+        let Some(run) = self.flock.run_of(id) else { return self.flock.dismiss(id) };
+        match message {
+            Some(FromShepherd::Hello { version: wire::VERSION, run: Some(its) }) if its == run => {}
+            Some(FromShepherd::Report(report)) => self.core.reported(run, report),
+            Some(FromShepherd::Exchange(message)) => self.core.exchanged(run, message),
+            Some(FromShepherd::Output { memory }) => {
+                self.spools.grew(run, memory.as_deref());
+                self.wake(run);
+            }
+            Some(FromShepherd::Fed(fed)) => {
+                self.flock.set_fed(id, fed);
+                self.wake(run);
+            }
+            Some(FromShepherd::Idle) => {
+                self.flock.rest(id);
+                self.unattended(run);
+            }
+            Some(FromShepherd::Hello { .. }) | None => {
+                self.flock.dismiss(id);
+                self.unattended(run);
+            }
+        }
+    }
+
+    fn unattended(&mut self, run: RunId) {
+        self.core.unattended(run);
+        self.spools.end(run);
+        self.wake(run);
+        self.trim_spools();
+    }
+
+    pub fn trim_spools(&mut self) {
+        let limit = self
+            .config
+            .state
+            .as_ref()
+            .map_or(ENDED_IN_MEMORY_BYTES, |_| self.config.spool_total_bytes);
+        if let Some(job) = self.spools.trim(limit).filter(|job| *job > self.ledger.expired) {
+            self.ledger.expired = job;
+            warn_unless_stored(self.ledger.store_header());
+        }
+    }
+
+    fn carry_out_effects(&mut self) {
+        while let effects = self.core.effects()
+            && !effects.is_empty()
+        {
+            effects.into_iter().for_each(|effect| self.carry_out(effect));
+        }
+    }
+
+    fn carry_out(&mut self, effect: Effect) {
+        match effect {
+            Effect::Send(link, message) => self.send(link, message),
+            Effect::Follow(lead) => {
+                self.ledger.term = lead.term;
+                warn_unless_stored(self.ledger.store_header());
+                if !lead.endpoints.is_empty() {
+                    self.endpoints.send_replace(lead.endpoints);
+                }
+            }
+            Effect::Start(assignment, directive) => self.start(*assignment, directive),
+            Effect::Tell(run, order) => _ = self.flock.send(run, ToShepherd::Order(order)),
+            Effect::Forget(run) => {
+                if let Some(slot) = self.ledger.slots.iter().position(|slot| *slot == Some(run)) {
+                    warn_unless_stored(self.ledger.record(slot, None));
+                }
+            }
+            Effect::Serve(link, number, call) => self.serve(link, number, call),
+            Effect::Resign(name) => _ = self.failures.try_send(Error::NameTaken(name)),
+        }
+    }
+
+    fn start(&mut self, assignment: Assignment, directive: Directive) {
+        let run = assignment.run;
+        self.spools.begin(run, assignment.spec.io.attached, Instant::now());
+        match self.flock.engage(run, &mut self.ledger) {
+            Ok(slot) => {
+                let endpoints: Vec<_> =
+                    self.endpoints.borrow().iter().map(ToString::to_string).collect();
+                let start = Start {
+                    assignment,
+                    directive,
+                    endpoints: endpoints.join(","),
+                    ca: self.config.ca.clone(),
+                    spool_bytes: self.config.spool_bytes,
+                    home: self.ledger.home(slot, run),
+                };
+                self.flock.send(run, ToShepherd::Start(start.into()));
+                self.wake(run);
+            }
+            Err(error) => {
+                self.core.reported(run, wire::not_started(assignment.share.ranks, &error));
+                self.unattended(run);
+            }
+        }
+    }
+
+    pub fn send(&mut self, link: LinkId, message: FromAgent) {
+        if let Some(outbox) = self.links.get_mut(&link) {
+            outbox.send(message);
+        }
+    }
+}
+
+/// For writes that only tidy up or add a second line of defence.
+fn warn_unless_stored(outcome: std::io::Result<()>) {
+    if let Err(error) = outcome {
+        tracing::warn!(%error, "cannot write the agent's ledger");
+    }
+}

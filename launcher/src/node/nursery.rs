@@ -1,0 +1,146 @@
+//! The nursery: a small, single-threaded process that forks shepherds and cleans up after them.
+//!
+//! Forking a process this small costs far less than executing the binary again. It is also a
+//! subreaper, so when a shepherd is killed, whatever its ranks left behind lands here and is
+//! removed before the agent hears of it. It ends once its agent and all its shepherds have.
+
+mod system;
+
+use std::{
+    collections::HashMap,
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    net::{
+        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+    },
+    process::{Pid, WaitOptions, getpid, set_child_subreaper, waitpid},
+};
+
+pub(super) use self::system::ChildSignals;
+use super::{litter::Litter, shepherd, tree, wire};
+
+/// The agent's handle on its nursery.
+#[derive(Debug)]
+pub struct Nursery {
+    pid: Pid,
+    requests: UnixStream,
+    /// A shepherd that was forked at once, so that its start overlaps the agent's.
+    first: Option<UnixStream>,
+}
+
+impl Nursery {
+    /// Starts the nursery. Call it early, while this process is small: every shepherd is a copy.
+    /// Ranks get the resource limits that this process has now.
+    pub fn fork() -> io::Result<Self> {
+        let (requests, their_requests) = UnixStream::pair()?;
+        let (first, their_first) = UnixStream::pair()?;
+        let pid = system::fork(|| {
+            system::detach(c"forte-nursery", [their_requests.as_fd(), their_first.as_fd()])?;
+            serve(their_requests, their_first.into())
+        })?;
+        Ok(Self { pid, requests, first: Some(first) })
+    }
+
+    /// A connection to a new, idle shepherd. It closes if the shepherd cannot be forked.
+    pub(super) fn shepherd(&mut self) -> io::Result<UnixStream> {
+        if let Some(first) = self.first.take() {
+            return Ok(first);
+        }
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        let rights = [theirs.as_fd()];
+        control.push(SendAncillaryMessage::ScmRights(&rights));
+        let flags = SendFlags::NOSIGNAL;
+        match sendmsg(&self.requests, &[IoSlice::new(&[0])], &mut control, flags) {
+            Err(rustix::io::Errno::PIPE) => {
+                // Someone killed the nursery. Its shepherds carry on without it.
+                let _ = waitpid(Some(self.pid), WaitOptions::NOHANG);
+                *self = Self::fork()?;
+                self.shepherd()
+            }
+            sent => Ok(sent.map(|_| ours)?),
+        }
+    }
+
+    /// Waits until the nursery and all its shepherds are gone. Close their connections first.
+    pub(super) async fn close(self) -> io::Result<()> {
+        let Self { pid, requests, first } = self;
+        drop(first);
+        wire::hang_up(requests).await?;
+        waitpid(Some(pid), WaitOptions::empty())?;
+        Ok(())
+    }
+}
+
+/// What the nursery keeps of a shepherd.
+struct Ward {
+    litter: Litter,
+    /// Held open, so that the agent sees it close only after the clean-up.
+    _connection: OwnedFd,
+}
+
+fn serve(requests: UnixStream, first: OwnedFd) -> io::Result<()> {
+    set_child_subreaper(Some(getpid()))?;
+    let signals = ChildSignals::new()?;
+    let mut wards = HashMap::new();
+    wards.extend(bear(first));
+    let mut agent_alive = true;
+    while agent_alive || !wards.is_empty() {
+        let mut ready =
+            [PollFd::new(&signals, PollFlags::IN), PollFd::new(&requests, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut ready[..1 + usize::from(agent_alive)], None))?;
+        let [ended, requested] = ready.map(|fd| !fd.revents().is_empty());
+        if ended {
+            signals.clear();
+            let mut killed = Vec::new();
+            tree::reap(|pid, status| {
+                killed.extend(wards.remove(&pid).filter(|_| status.exit_status() != Some(0)));
+            });
+            if !killed.is_empty() {
+                tree::sweep(|pid| wards.contains_key(&pid));
+                killed.iter_mut().for_each(|ward| ward.litter.remove());
+            }
+        }
+        if requested {
+            match receive(&requests) {
+                Some(connection) => wards.extend(connection.and_then(bear)),
+                None => agent_alive = false,
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The next request, or `None` once the agent has gone. A request loses its connection when this
+/// process is out of descriptors.
+fn receive(requests: &UnixStream) -> Option<Option<OwnedFd>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC;
+    let received = recvmsg(requests, &mut [IoSliceMut::new(&mut [0])], &mut control, flags).ok()?;
+    let connection = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut rights) => rights.next(),
+        _ => None,
+    });
+    (received.bytes > 0).then_some(connection)
+}
+
+fn bear(connection: OwnedFd) -> Option<(Pid, Ward)> {
+    let litter = Litter::new().ok()?;
+    let forked = system::fork(|| {
+        let (connection, litter) = (connection.try_clone()?, litter.try_clone()?);
+        system::become_shepherd([connection.as_fd(), litter.as_fd()])?;
+        shepherd::serve(connection.into(), litter)
+    });
+    Some((forked.ok()?, Ward { litter, _connection: connection }))
+}

@@ -1,0 +1,107 @@
+//! The system calls that turn a fork into a process of its own.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::CStr,
+    fs::{self, File},
+    io,
+    mem::MaybeUninit,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    panic::{AssertUnwindSafe, catch_unwind},
+    ptr,
+};
+
+use rustix::process::{Pid, getpid, set_child_subreaper, setsid};
+
+/// Runs `child` in a copy of this process, with every signal blocked. The copy exits when `child`
+/// returns, without running destructors or exit handlers.
+pub(super) fn fork(child: impl FnOnce() -> io::Result<()>) -> io::Result<Pid> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read. Should other threads exist, the C library
+    // keeps its allocator usable in the copy, and the copy takes no other lock: it neither logs
+    // nor prints, and nothing in Forte changes the environment.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let forked = match libc::fork() {
+            0 => libc::_exit(!matches!(catch_unwind(AssertUnwindSafe(child)), Ok(Ok(()))) as i32),
+            pid => Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error),
+        };
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
+        forked
+    }
+}
+
+/// Leaves the terminal and the process group, so that neither's signals arrive here, and lets go
+/// of everything inherited but `kept`, so that nobody waits on a pipe that this process holds.
+pub(super) fn detach(name: &CStr, kept: [BorrowedFd<'_>; 2]) -> io::Result<()> {
+    setsid()?;
+    rustix::thread::set_name(name)?;
+    // Ranks inherit ignored signals, and could run an inherited handler just before their exec.
+    for signal in 1..=libc::SIGRTMAX() {
+        // SAFETY: the default action runs no code of ours. Signals that cannot be set are refused.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    rustix::stdio::dup2_stderr(&null)?;
+    drop(null);
+    close_all_but(kept)
+}
+
+/// Finishes a fork of the nursery.
+pub(super) fn become_shepherd(kept: [BorrowedFd<'_>; 2]) -> io::Result<()> {
+    rustix::thread::set_name(c"forte-shepherd")?;
+    set_child_subreaper(Some(getpid()))?;
+    close_all_but(kept)
+}
+
+fn close_all_but(kept: [BorrowedFd<'_>; 2]) -> io::Result<()> {
+    let [a, b] = kept.map(|fd| fd.as_raw_fd());
+    let (low, high) = (a.min(b), a.max(b));
+    for (first, last) in [(3, low - 1), (low + 1, high - 1), (high + 1, i32::MAX)] {
+        // SAFETY: this is a fork that ends in `_exit`, so the descriptors' owners never run again.
+        if first <= last && unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
+            // Linux before 5.9.
+            let open = fs::read_dir("/proc/self/fd")?.flatten();
+            let open: Vec<i32> =
+                open.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
+            for fd in open.into_iter().filter(|fd| (first..=last).contains(fd)) {
+                // SAFETY: as above.
+                unsafe { libc::close(fd) };
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Becomes readable when a child ends. SIGCHLD must be blocked, as it is after [`fork`].
+#[derive(Debug)]
+pub struct ChildSignals(OwnedFd);
+
+impl ChildSignals {
+    pub fn new() -> io::Result<Self> {
+        let mut set = MaybeUninit::uninit();
+        // SAFETY: the set is filled before it is read, and the new descriptor has no other owner.
+        unsafe {
+            libc::sigemptyset(set.as_mut_ptr());
+            libc::sigaddset(set.as_mut_ptr(), libc::SIGCHLD);
+            match libc::signalfd(-1, set.as_ptr(), libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
+                -1 => Err(io::Error::last_os_error()),
+                fd => Ok(Self(OwnedFd::from_raw_fd(fd))),
+            }
+        }
+    }
+
+    /// Call this before reaping, so that no exit goes unnoticed.
+    pub fn clear(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; size_of::<libc::signalfd_siginfo>()]);
+    }
+}
+
+impl AsFd for ChildSignals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

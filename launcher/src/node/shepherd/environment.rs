@@ -1,0 +1,144 @@
+//! The variables that ranks get.
+
+use std::{
+    collections::BTreeMap,
+    ffi::{CString, OsStr, OsString},
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use forte_statemachine::{App, JobSpec, Rank, placement::NodeShare};
+
+use super::spawn::PMI_FD;
+use crate::{node::wire::Start, pmi};
+
+/// All that a job without an environment gets, from its node.
+const BASICS: [&str; 4] = ["PATH", "HOME", "USER", "LANG"];
+
+/// These describe a host or a login on it, so the node's value replaces the submitter's.
+const HOST_SPECIFIC: [&str; 8] = [
+    "HOST",
+    "HOSTNAME",
+    "DBUS_SESSION_BUS_ADDRESS",
+    "XDG_RUNTIME_DIR",
+    "XDG_SESSION_ID",
+    "SLURMD_NODENAME",
+    "SLURM_NODEID",
+    "SLURM_TOPOLOGY_ADDR",
+];
+
+/// Set only for some jobs, so a job started from inside another must not inherit them.
+const OCCASIONAL: [&str; 3] = ["FORTE_CA", "FORTE_CHECKPOINT", "FORTE_PROGRESS"];
+
+/// Variables by name.
+#[derive(Default)]
+pub(super) struct Environment(BTreeMap<OsString, OsString>);
+
+impl Environment {
+    /// What the user asked for, for one program.
+    pub fn submitted(spec: &JobSpec, app: &App) -> Self {
+        let mut environment = Self::default();
+        match &spec.env {
+            Some(submitted) => environment.extend(submitted.iter()),
+            None => {
+                environment.extend(BASICS.iter().filter_map(|it| Some((it, std::env::var_os(it)?))))
+            }
+        }
+        for name in HOST_SPECIFIC {
+            if environment.0.remove(OsStr::new(name)).is_some() {
+                environment.extend(std::env::var_os(name).map(|value| (name, value)));
+            }
+        }
+        environment
+            .0
+            .retain(|name, _| !pmi::is_stale(name) && !OCCASIONAL.iter().any(|it| name == it));
+        environment.extend(app.env.iter().flat_map(|own| own.iter()));
+        if let Some(prefix) = &app.prefix {
+            environment.prepend("PATH", Path::new(&**prefix).join("bin"));
+            environment.prepend("LD_LIBRARY_PATH", Path::new(&**prefix).join("lib"));
+        }
+        environment
+    }
+
+    /// What tells one rank from another.
+    pub fn of_rank(rank: Rank, incarnation: u32, seat: &NodeShare) -> Self {
+        let local = seat.ranks.position(rank).unwrap_or_default();
+        let mut environment = Self::default();
+        environment.set_all(&["FORTE_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"], rank);
+        environment
+            .set_all(&["FORTE_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"], local);
+        let local_size = ["FORTE_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
+        environment.set_all(&local_size, seat.ranks.len());
+        environment.set_all(&["OMPI_COMM_WORLD_NODE_RANK"], seat.node_rank(local));
+        environment.set_all(&["FORTE_RESTARTS"], incarnation);
+        environment
+    }
+
+    /// Adds what all ranks of a run share.
+    pub fn add_run(&mut self, Start { assignment, endpoints, ca, .. }: &Start) {
+        let size: u32 = assignment.app_sizes.iter().sum();
+        self.set_all(&["FORTE_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"], size);
+        self.set_all(&["PMI_FD"], PMI_FD);
+        self.extend([
+            ("FORTE_JOB", assignment.run.job.to_string()),
+            ("FORTE_ATTEMPT", assignment.run.attempt.to_string()),
+            ("FORTE_SEGMENT", assignment.run.segment()),
+            ("FORTE_NODE", assignment.node.to_string()),
+            ("FORTE_ENDPOINTS", endpoints.clone()),
+            ("FORTE_TOKEN", assignment.token.expose().to_owned()),
+        ]);
+        self.extend(ca.iter().map(|file| ("FORTE_CA", file)));
+        self.extend(assignment.checkpoint.iter().map(|reference| ("FORTE_CHECKPOINT", reference)));
+    }
+
+    /// Corrects `PWD`, unless it is just another name for `directory`, as through a link.
+    pub fn enter(&mut self, directory: &Path) {
+        let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+        if let Some(known) = self.get("PWD").map(Path::new)
+            && known != directory
+            && identity(known) != identity(directory)
+        {
+            self.extend([("PWD", directory)]);
+        }
+    }
+
+    pub fn get(&self, name: impl AsRef<OsStr>) -> Option<&OsStr> {
+        self.0.get(name.as_ref()).map(OsString::as_os_str)
+    }
+
+    pub fn extend(
+        &mut self,
+        pairs: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
+    ) {
+        self.0.extend(pairs.into_iter().map(|(name, value)| (name.into(), value.into())));
+    }
+
+    pub fn names(&self) -> Vec<OsString> {
+        self.0.keys().cloned().collect()
+    }
+
+    /// Leaves out the names that `other` has.
+    pub fn subtract(&mut self, other: &Self) {
+        other.0.keys().for_each(|name| drop(self.0.remove(name)));
+    }
+
+    /// Each variable as `execve` takes it. A job with a NUL in one is refused on submission.
+    pub fn entries(&self) -> Vec<CString> {
+        let entry = |(name, value): (&OsString, &OsString)| {
+            CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()).ok()
+        };
+        self.0.iter().filter_map(entry).collect()
+    }
+
+    fn set_all(&mut self, names: &[&str], value: impl ToString) {
+        self.extend(names.iter().map(|name| (name, value.to_string())));
+    }
+
+    fn prepend(&mut self, name: &str, directory: PathBuf) {
+        let mut list = directory.into_os_string();
+        if let Some(rest) = self.get(name).filter(|rest| !rest.is_empty()) {
+            list.extend([OsStr::new(":"), rest]);
+        }
+        self.extend([(name, list)]);
+    }
+}

@@ -1,0 +1,95 @@
+//! Writes standard input to the ranks that read it.
+//!
+//! One piece is in hand at a time, and is acknowledged once every such rank's pipe has taken it.
+//! That is all the flow control: the slowest reader sets the pace.
+
+use std::{collections::BTreeMap, io, os::fd::OwnedFd};
+
+use forte_statemachine::Rank;
+use rustix::{
+    fs::{OFlags, fcntl_setfl},
+    io::Errno,
+};
+use uuid::Uuid;
+
+use crate::node::{Input, wire::Fed};
+
+#[derive(Debug, Default)]
+pub(super) struct Feed {
+    /// Each reader's pipe, and how much of the piece it has taken.
+    pipes: BTreeMap<Rank, (OwnedFd, usize)>,
+    piece: Option<Input>,
+    /// How far each writer has got, so that a repeated piece is not written twice.
+    written: BTreeMap<Uuid, u64>,
+    /// What the agent has yet to be told.
+    pub news: Option<Fed>,
+}
+
+impl Feed {
+    pub fn add(&mut self, rank: Rank, pipe: OwnedFd) -> io::Result<()> {
+        fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
+        self.pipes.insert(rank, (pipe, 0));
+        Ok(())
+    }
+
+    pub fn remove(&mut self, rank: Rank) {
+        self.pipes.remove(&rank);
+    }
+
+    /// Takes a piece, unless one is in hand. Its writer then asks again.
+    pub fn offer(&mut self, input: Input) {
+        match self.written.get(&input.writer) {
+            Some(&end) if end >= input.end() => self.news = Some(Fed::Through(input.writer, end)),
+            _ => _ = self.piece.get_or_insert(input),
+        }
+    }
+
+    /// The pipes to wait for.
+    pub fn full_pipes(&self) -> impl Iterator<Item = &OwnedFd> {
+        let length = self.piece.as_ref().map_or(0, |piece| piece.bytes.len());
+        self.pipes.values().filter(move |(_, taken)| *taken < length).map(|(pipe, _)| pipe)
+    }
+
+    /// Writes what the pipes will take. Call it only once the ranks have been started.
+    pub fn pump(&mut self) {
+        let Some(piece) = &self.piece else { return };
+        self.pipes.retain(|_, (pipe, taken)| {
+            match rustix::io::write(&*pipe, &piece.bytes[*taken..]) {
+                Ok(length) => *taken += length,
+                Err(Errno::AGAIN) => {}
+                Err(_) => return false,
+            }
+            !piece.last || *taken < piece.bytes.len()
+        });
+        if self.full_pipes().next().is_none() {
+            let (writer, end) = (piece.writer, piece.end());
+            self.written.insert(writer, end);
+            self.news =
+                Some(if self.pipes.is_empty() { Fed::Closed } else { Fed::Through(writer, end) });
+            self.pipes.values_mut().for_each(|(_, taken)| *taken = 0);
+            self.piece = None;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repeated_piece_is_acknowledged_but_written_once() {
+        let (reader, pipe) = io::pipe().unwrap();
+        let mut feed = Feed::default();
+        feed.add(Rank(0), pipe.into()).unwrap();
+        let writer = Uuid::nil();
+        for (offset, bytes, last) in [(0, "ab", false), (0, "ab", false), (2, "c", true)] {
+            feed.offer(Input { writer, offset, bytes: bytes.into(), last });
+            feed.pump();
+            assert_eq!(
+                feed.news.take(),
+                Some(if last { Fed::Closed } else { Fed::Through(writer, 2) })
+            );
+        }
+        assert_eq!(io::read_to_string(reader).unwrap(), "abc");
+    }
+}

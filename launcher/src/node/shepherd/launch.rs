@@ -1,0 +1,275 @@
+//! Starts ranks: prepares each program once, then gives each rank its pipes, sockets and place.
+
+use std::{
+    collections::{BTreeMap, btree_map},
+    ffi::{CString, OsStr, OsString},
+    fs::{self, File},
+    io,
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    path::{Path, PathBuf},
+    rc::Rc,
+};
+
+use forte_statemachine::{App, CpuSet, Exit, Rank, Stdin};
+use rustix::{
+    net::{AddressFamily, SocketFlags, SocketType, socketpair},
+    pipe::{PipeFlags, pipe_with},
+    process::{Pid, Resource, Rlimit, getrlimit},
+    pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt},
+    termios::{OptionalActions, OutputModes, Winsize, tcgetattr, tcsetattr, tcsetwinsize},
+};
+
+use super::{
+    capture::Capture,
+    environment::Environment,
+    feed::Feed,
+    program::{self, Refusal},
+    roster::Member,
+    spawn::{Command, Image, PMI_FD, Spawner, Step},
+    watchdog::Watchdog,
+};
+use crate::{node::wire::Start, output::Stream, pmi, resources};
+
+/// Descriptors that a shepherd needs besides those of its ranks.
+const OWN_DESCRIPTORS: u64 = 32;
+
+/// The parts of a run that a starting rank is connected to.
+pub(super) struct Launch<'a> {
+    pub start: &'a Start,
+    /// The limit that ranks get. The shepherd has raised its own.
+    pub descriptor_limit: Rlimit,
+    pub capture: &'a mut Capture,
+    pub feed: &'a mut Feed,
+    pub pmi: &'a mut pmi::Server,
+    pub watchdog: Option<&'a Watchdog>,
+}
+
+/// A program, ready for its ranks to start.
+struct Program {
+    image: Rc<Image>,
+    file: PathBuf,
+    directory: PathBuf,
+}
+
+impl Launch<'_> {
+    /// Starts `ranks`, and returns once each is executing or has failed to.
+    pub fn start_all(&mut self, ranks: &[(Rank, &Member)]) -> Vec<(Rank, Result<Pid, Refusal>)> {
+        let mut results = Vec::new();
+        let mut programs = BTreeMap::new();
+        let mut spawner = Spawner::new();
+        let affordable = self.check_descriptors(ranks);
+        for &(rank, member) in ranks {
+            let own = self.environment_of(rank, member);
+            // Ranks share a program unless one of them has a window or other variables.
+            let windowed = self.start.assignment.spec.debug.xterm.contains(rank).then_some(rank);
+            let key = (self.app_of(rank), windowed, own.names());
+            let program = match programs.entry(key) {
+                btree_map::Entry::Occupied(known) => known.into_mut(),
+                btree_map::Entry::Vacant(unknown) => {
+                    let prepared = affordable.clone().and_then(|()| self.prepare(rank, &own));
+                    unknown.insert(prepared.map(Rc::new))
+                }
+            };
+            let started = program
+                .clone()
+                .and_then(|program| self.start_one(&mut spawner, rank, member, &own, program));
+            results.extend(started.err().map(|refusal| (rank, Err(refusal))));
+        }
+        results.extend(spawner.finish().into_iter().map(|((rank, program), outcome)| {
+            let explain = |(step, error): (Step, io::Error)| {
+                program::explain(step, &error, &program.file, &program.directory)
+            };
+            (rank, outcome.map_err(explain))
+        }));
+        results
+    }
+
+    fn check_descriptors(&self, ranks: &[(Rank, &Member)]) -> Result<(), Refusal> {
+        let io = &self.start.assignment.spec.io;
+        let streams = if io.merge_stderr { 1 } else { 2 };
+        let files = if io.output_filename.is_some() { streams } else { 0 };
+        // A PMI socket, and the PMIx connection that the rank may open.
+        let each = streams + files + u64::from(io.stdin == Stdin::All) + 2;
+        let needed = OWN_DESCRIPTORS + each * ranks.len() as u64;
+        match getrlimit(Resource::Nofile).current {
+            Some(limit) if limit < needed => Err(Refusal(
+                Exit::Refused,
+                format!(
+                    "{} ranks on one node need {needed} open files, but the hard limit is {limit}; \
+                     raise it (ulimit -Hn {needed}) or use more nodes",
+                    ranks.len()
+                ),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn app_of(&self, rank: Rank) -> usize {
+        let ends = self.start.assignment.app_sizes.iter().scan(0, |end, size| {
+            *end += size;
+            Some(*end)
+        });
+        ends.take_while(|&end| end <= rank.0).count()
+    }
+
+    fn environment_of(&self, rank: Rank, member: &Member) -> Environment {
+        let mut environment = Environment::of_rank(rank, member.incarnation, &member.seat);
+        let local = member.seat.ranks.position(rank).unwrap_or_default();
+        environment.extend(resources::device_environment(&member.seat, local));
+        environment.extend(self.pmi.rank_environment(rank));
+        let progress = self.watchdog.and_then(|watchdog| watchdog.progress_file(rank));
+        environment.extend(progress.map(|file| ("FORTE_PROGRESS", file)));
+        environment
+    }
+
+    /// Prepares the program of `rank`, leaving out the variables that are the rank's `own`.
+    fn prepare(&mut self, rank: Rank, own: &Environment) -> Result<Program, Refusal> {
+        let spec = &*self.start.assignment.spec;
+        let app = spec.apps.get(self.app_of(rank));
+        let app = app.ok_or_else(|| io::Error::other("the job has no program for this rank"))?;
+        let mut environment = Environment::submitted(spec, app);
+        let home = std::env::home_dir().unwrap_or_else(|| "/".into());
+        let directory = spec.cwd.iter().chain(&app.cwd).fold(home, |base, path| base.join(&**path));
+        directory.metadata().map_err(|error| program::bad_directory(&directory, &error))?;
+        environment.enter(&directory);
+
+        let find = |name: &OsStr| program::find(name, environment.get("PATH"), &directory);
+        let mut arguments: Vec<OsString> = app.argv.iter().map(|it| it.to_os_string()).collect();
+        let mut file = find(arguments.first().map_or(OsStr::new(""), |name| name))?;
+        let executable = directory.join(&file);
+        if spec.debug.xterm.contains(rank) {
+            arguments = self.in_xterm(rank, &executable, app);
+            file = find(OsStr::new("xterm"))?;
+        } else if program::is_bare_script(&executable) {
+            arguments.splice(..1, ["sh".into(), executable.clone().into()]);
+            file = "/bin/sh".into();
+        }
+
+        let tuned_before = self.pmi.tuned().len();
+        let inherited = |name: &str| environment.get(name).map(OsStr::to_owned);
+        let for_mpi = self.pmi.job_environment(&executable, inherited);
+        for (name, value) in self.pmi.tuned().iter().skip(tuned_before).filter(|_| spec.verbose) {
+            self.capture
+                .say(rank, &format!("on {}, set {name}={value}", self.start.assignment.node));
+        }
+        environment.extend(for_mpi);
+        environment.add_run(self.start);
+        environment.subtract(own);
+        let debug = &spec.debug;
+        let image = Image {
+            path: c_string(&file)?,
+            arguments: arguments.iter().map(c_string).collect::<io::Result<_>>()?,
+            environment: environment.entries(),
+            directory: c_string(&directory)?,
+            descriptor_limit: self.descriptor_limit,
+            debuggable: debug.stop_at_start || debug.stacks_on_timeout,
+            stop_at_start: debug.stop_at_start,
+        };
+        Ok(Program { image: Rc::new(image), file, directory })
+    }
+
+    fn in_xterm(&self, rank: Rank, executable: &Path, app: &App) -> Vec<OsString> {
+        let assignment = &self.start.assignment;
+        let title = format!("job {} rank {rank} on {}", assignment.run.job, assignment.node);
+        let hold = assignment.spec.debug.xterm_hold.then_some("-hold");
+        let xterm =
+            ["xterm", "-T", &title].into_iter().chain(hold).chain(["-e"]).map(OsString::from);
+        let arguments = app.argv.iter().skip(1).map(|it| it.to_os_string());
+        xterm.chain([executable.into()]).chain(arguments).collect()
+    }
+
+    fn start_one(
+        &mut self,
+        spawner: &mut Spawner<(Rank, Rc<Program>)>,
+        rank: Rank,
+        member: &Member,
+        own: &Environment,
+        program: Rc<Program>,
+    ) -> Result<(), Refusal> {
+        let assignment = &self.start.assignment;
+        let io = &assignment.spec.io;
+        let is_first = member.incarnation == 0 && assignment.run.attempt.0 == 0;
+        let stdin = if is_first && (io.stdin == Stdin::All || io.stdin == Stdin::Rank(rank)) {
+            let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
+            self.feed.add(rank, ours)?;
+            Some(theirs)
+        } else {
+            None
+        };
+        let mut output = |stream, terminal| -> Result<OwnedFd, Refusal> {
+            let copy = self.output_file(rank, stream, &program.directory, is_first)?;
+            let (ours, theirs) =
+                if terminal { pseudo_terminal()? } else { pipe_with(PipeFlags::CLOEXEC)? };
+            self.capture.tap(
+                rank,
+                stream,
+                ours,
+                copy,
+                stream == Stream::Stderr || io.merge_stderr,
+            )?;
+            Ok(theirs)
+        };
+        let stdout = output(Stream::Stdout, io.pty)?;
+        let stderr = (!io.merge_stderr).then(|| output(Stream::Stderr, false)).transpose()?;
+        let (ours, pmi) =
+            socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        self.pmi.attach(rank, ours)?;
+
+        let mut descriptors = Vec::from_iter(stdin.iter().map(|stdin| (stdin, 0)));
+        descriptors.extend([(&stdout, 1), (stderr.as_ref().unwrap_or(&stdout), 2), (&pmi, PMI_FD)]);
+        let local = member.seat.ranks.position(rank).unwrap_or_default();
+        let command = Command {
+            image: program.image.clone(),
+            environment: own.entries(),
+            cpus: member.seat.cpus(local).as_ref().map(cpu_mask).unwrap_or_default(),
+            binding_required: member.seat.binding_required,
+        };
+        spawner.start((rank, program), command, &descriptors);
+        Ok(())
+    }
+
+    /// Opens `DIR/JOB/rank.N/STREAM`, if the job asks for files. A restarted rank adds to its own.
+    fn output_file(
+        &self,
+        rank: Rank,
+        stream: Stream,
+        directory: &Path,
+        is_first: bool,
+    ) -> Result<Option<File>, Refusal> {
+        let assignment = &self.start.assignment;
+        let Some(name) = &assignment.spec.io.output_filename else { return Ok(None) };
+        let directory = assignment.spec.cwd.as_deref().map_or(directory, Path::new);
+        let directory = directory.join(&**name).join(format!("{}/rank.{rank}", assignment.run.job));
+        let mut options = File::options();
+        options.create(true).write(true).truncate(is_first).append(!is_first);
+        let opened = fs::create_dir_all(&directory)
+            .and_then(|()| options.open(directory.join(stream.to_string())));
+        opened.map(Some).map_err(|error| {
+            Refusal(Exit::Refused, format!("cannot create output files under {name}: {error}"))
+        })
+    }
+}
+
+pub(super) fn c_string(text: impl AsRef<OsStr>) -> io::Result<CString> {
+    Ok(CString::new(text.as_ref().as_bytes())?)
+}
+
+fn cpu_mask(cpus: &CpuSet) -> Vec<libc::c_ulong> {
+    let bits = libc::c_ulong::BITS;
+    let mut mask = vec![0; cpus.last().map_or(0, |last| (last / bits) as usize + 1)];
+    cpus.iter().for_each(|cpu| mask[(cpu / bits) as usize] |= 1 << (cpu % bits));
+    mask
+}
+
+/// A terminal that passes bytes through unchanged: our end, and the rank's.
+fn pseudo_terminal() -> rustix::io::Result<(OwnedFd, OwnedFd)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = openpt(flags)?;
+    unlockpt(&ours)?;
+    let theirs = ioctl_tiocgptpeer(&ours, flags)?;
+    let mut modes = tcgetattr(&theirs)?;
+    modes.output_modes.remove(OutputModes::OPOST);
+    tcsetattr(&theirs, OptionalActions::Now, &modes)?;
+    tcsetwinsize(&theirs, Winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 })?;
+    Ok((ours, theirs))
+}

@@ -1,0 +1,304 @@
+//! One run on one node: brings its ranks to the state that the latest directive asks for.
+
+mod ending;
+
+use std::{
+    io,
+    os::fd::AsFd,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use forte_statemachine::{Abort, Directive, Exit, Rank, RunId, Signal};
+use rustix::{
+    event::{PollFd, PollFlags},
+    process::{Pid, Rlimit, WaitStatus},
+};
+
+use self::ending::Leftovers;
+use super::{
+    capture::Capture,
+    feed::Feed,
+    launch::Launch,
+    outlet::Outlet,
+    program::Refusal,
+    roster::{Roster, State},
+    stacks::Stacks,
+    watchdog::Watchdog,
+};
+use crate::{
+    node::{
+        litter::Litter,
+        tree,
+        wire::{FromShepherd, Order, Start, uptime},
+    },
+    pmi::{self, Notice},
+};
+
+/// A machine's sleep stops timers but not a lease, so look at least this often.
+const LEASE_CHECK: Duration = Duration::from_secs(1);
+
+pub(super) struct Run {
+    start: Box<Start>,
+    descriptor_limit: Rlimit,
+    litter: Litter,
+    roster: Roster,
+    pub capture: Capture,
+    pub feed: Feed,
+    /// Gone once the run is released.
+    pmi: Option<pmi::Server>,
+    for_hub: Vec<pmi::Upstream>,
+    watchdog: Option<Watchdog>,
+    stacks: Option<Stacks>,
+    /// Until when, by [`uptime`], ranks may run. `None` for a job with no lease.
+    lease: Option<u64>,
+    /// What has been done about the directives so far.
+    stopped_by: Option<Signal>,
+    grace_ends: Option<Instant>,
+    signals_sent: u32,
+    suspended: bool,
+    leftovers: Leftovers,
+}
+
+impl Run {
+    pub fn new(
+        mut start: Box<Start>,
+        litter: Litter,
+        descriptor_limit: Rlimit,
+    ) -> io::Result<Self> {
+        let now = Instant::now();
+        let directive = std::mem::take(&mut start.directive);
+        let assignment = &start.assignment;
+        let (spec, seat) = (&assignment.spec, Rc::new(assignment.share.clone()));
+        let spool = start.home.as_ref().map(|home| home.spool.clone());
+        let outlet = Outlet::new(spool, start.spool_bytes, spec.io.attached);
+        let world = assignment.world.clone();
+        let mut run = Self {
+            descriptor_limit,
+            roster: Roster::default(),
+            capture: Capture::new(outlet, assignment.app_sizes != [1] || spec.parent.is_some())?,
+            feed: Feed::default(),
+            pmi: Some(pmi::Server::new(world, &seat, litter.scratch())?),
+            for_hub: Vec::new(),
+            watchdog: Watchdog::new(&spec.recovery, &litter, now)?,
+            stacks: None,
+            lease: spec.lease().map(|_| 0),
+            stopped_by: None,
+            grace_ends: None,
+            signals_sent: 0,
+            suspended: false,
+            leftovers: Leftovers::None,
+            litter,
+            start,
+        };
+        seat.ranks.iter().for_each(|rank| run.roster.enroll(rank, 0, seat.clone(), now));
+        run.obey(Order::Direct(directive), now);
+        Ok(run)
+    }
+
+    pub fn id(&self) -> RunId {
+        self.start.assignment.run
+    }
+
+    pub fn obey(&mut self, order: Order, now: Instant) {
+        let Some(pmi) = &mut self.pmi else { return };
+        match order {
+            Order::Direct(directive) => {
+                pmi.open_fences(directive.fences_open);
+                self.follow(directive, now);
+            }
+            Order::Renew(until) => self.lease = self.lease.map(|before| before.max(until)),
+            Order::Exchange(message) => pmi.deliver(message),
+            Order::Resend => pmi.resend(),
+            Order::Release => self.release(now),
+        }
+        self.serve_pmi(now);
+    }
+
+    fn follow(&mut self, directive: Directive, now: Instant) {
+        self.roster.fences_opened(directive.fences_open);
+        for restart in &directive.restarts {
+            let known = self.roster.members.get(&restart.rank);
+            let is_next = known.is_none_or(|member| {
+                member.incarnation < restart.incarnation
+                    && !matches!(member.state, State::Running(_))
+            });
+            let seat = restart.seat.clone().map(Rc::new).or_else(|| Some(known?.seat.clone()));
+            if let Some(seat) = seat.filter(|_| is_next) {
+                let at = now + Duration::from(restart.delay);
+                self.roster.enroll(restart.rank, restart.incarnation, seat, at);
+            }
+        }
+        self.start.directive = directive;
+    }
+
+    /// Does whatever is due.
+    pub fn advance(&mut self, now: Instant) {
+        if self.pmi.is_some() {
+            self.enforce_lease();
+            self.stop_as_directed(now);
+            self.start_due(now);
+            self.signal_as_directed();
+            self.watch(now);
+            self.clear_leftovers(now);
+        }
+        if self.roster.waiting().all(|(rank, _)| self.roster.members[&rank].incarnation > 0) {
+            self.feed.pump();
+        }
+        self.capture.outlet.flush();
+        self.capture.show_overdue(now);
+        self.capture.outlet.flush();
+    }
+
+    /// When [`Self::advance`] next has work, if nothing happens before.
+    pub fn due(&self, now: Instant, may_report: bool) -> Option<Instant> {
+        let running = self.roster.any_running();
+        let lease = self.lease_left().filter(|left| running && !left.is_zero());
+        let starts = self.roster.waiting().map(|(_, at)| at).filter(|_| self.may_start());
+        let kills = self.roster.members.values().filter_map(|member| member.kill_at);
+        let others = [
+            self.roster.report_due.filter(|_| may_report && !self.is_lingering()),
+            self.capture.due(),
+            self.leftovers.deadline(),
+            self.stacks.as_ref().map(|stacks| stacks.deadline),
+            self.watchdog.as_ref().filter(|_| running).map(|watchdog| watchdog.due),
+            lease.map(|left| now + left.min(LEASE_CHECK)),
+        ];
+        others.into_iter().flatten().chain(starts).chain(kills).min()
+    }
+
+    pub fn pmi_readiness(&self) -> Option<PollFd<'_>> {
+        self.pmi.as_ref().map(|pmi| PollFd::from_borrowed_fd(pmi.as_fd(), PollFlags::IN))
+    }
+
+    pub fn serve_pmi(&mut self, now: Instant) {
+        let notices = self.pmi.as_mut().map(pmi::Server::poll);
+        self.note(notices.unwrap_or_default(), now);
+    }
+
+    fn note(&mut self, notices: Vec<Notice>, now: Instant) {
+        for notice in notices {
+            match notice {
+                Notice::Initialized(rank) => self.roster.initialized(rank, now),
+                Notice::Fence { number, rank } => self.roster.fenced(number, rank, now),
+                Notice::Finalized(rank) => self.roster.finalized(rank, now),
+                Notice::Abort { rank, code, message } => {
+                    let tail = self.capture.drain(rank, now);
+                    let message = if message.is_empty() { tail } else { message };
+                    self.roster.aborted(Abort { rank, code, message }, now);
+                }
+                Notice::Cleanup(path) => self.litter.add(&path),
+                Notice::Hub(message) => self.for_hub.push(message),
+            }
+        }
+    }
+
+    /// Takes note of the children that have ended.
+    pub fn reap(&mut self, now: Instant) {
+        let any_left = tree::reap(|pid, status| self.reaped(pid, status, now));
+        if !any_left && self.leftovers != Leftovers::None {
+            self.leftovers = Leftovers::None;
+            self.capture.close(now);
+        }
+    }
+
+    fn reaped(&mut self, pid: Pid, status: WaitStatus, now: Instant) {
+        let Some(rank) = self.roster.rank_of(pid) else {
+            return self.stacks.iter_mut().for_each(|stacks| stacks.reaped(pid));
+        };
+        let signal = status.terminating_signal().and_then(|number| Signal::try_from(number).ok());
+        let code = Exit::Code(status.exit_status().unwrap_or_default() as u8);
+        if self.start.assignment.spec.apps.iter().any(|app| app.restart != Default::default()) {
+            // Its next incarnation must not meet this one's children.
+            tree::signal_group(pid, libc::SIGKILL);
+        }
+        self.exited(rank, signal.map_or(code, Exit::Signal), None, now);
+    }
+
+    fn exited(&mut self, rank: Rank, exit: Exit, cause: Option<String>, now: Instant) {
+        let notices = self.pmi.as_mut().map(|pmi| pmi.rank_exited(rank));
+        self.note(notices.unwrap_or_default(), now);
+        self.feed.remove(rank);
+        let tail = self.capture.drain(rank, now);
+        self.roster.exited(rank, exit, cause.unwrap_or(tail), now);
+    }
+
+    fn lease_left(&self) -> Option<Duration> {
+        self.lease.map(|until| Duration::from_millis(until.saturating_sub(uptime())))
+    }
+
+    fn may_start(&self) -> bool {
+        let directive = &self.start.directive;
+        self.pmi.is_some()
+            && !directive.suspended
+            && directive.stop.is_none()
+            && self.lease_left().is_none_or(|left| !left.is_zero())
+    }
+
+    fn start_due(&mut self, now: Instant) {
+        let due = self.roster.waiting().filter(|(_, at)| *at <= now);
+        let due: Vec<_> = due.map(|(rank, _)| (rank, &self.roster.members[&rank])).collect();
+        let wanted = !due.is_empty() && self.may_start();
+        let Some(pmi) = self.pmi.as_mut().filter(|_| wanted) else { return };
+        let mut launch = Launch {
+            start: &self.start,
+            descriptor_limit: self.descriptor_limit,
+            capture: &mut self.capture,
+            feed: &mut self.feed,
+            pmi,
+            watchdog: self.watchdog.as_ref(),
+        };
+        self.leftovers = Leftovers::Possible;
+        for (rank, outcome) in launch.start_all(&due) {
+            match outcome {
+                Ok(pid) => self.roster.started(rank, pid, now),
+                Err(Refusal(exit, cause)) => self.exited(rank, exit, Some(cause), now),
+            }
+        }
+        // Ranks that are already gone can share the report of their start.
+        self.reap(now);
+    }
+
+    fn signal_as_directed(&mut self) {
+        let directive = &self.start.directive;
+        for order in &directive.signals {
+            if order.serial > self.signals_sent {
+                self.signals_sent = order.serial;
+                let aimed = self.roster.running().filter(|(rank, _)| order.ranks.contains(*rank));
+                aimed.for_each(|(_, pid)| tree::signal_group(pid, order.signal.number()));
+            }
+        }
+        // Suspended ranks may outlast their lease, but then go on only once it is renewed.
+        let lapsed = self.suspended && self.lease_left() == Some(Duration::ZERO);
+        let suspended = (directive.suspended || lapsed) && directive.stop.is_none();
+        if std::mem::replace(&mut self.suspended, suspended) != suspended {
+            // Ranks have no terminal, so the kernel would discard SIGTSTP.
+            let signal = if suspended { libc::SIGSTOP } else { libc::SIGCONT };
+            let leaders = self.roster.running().map(|(_, pid)| pid);
+            let groups = tree::descendants().filter_map(|process| Pid::from_raw(process.group));
+            leaders.chain(groups).for_each(|group| tree::signal_group(group, signal));
+        }
+    }
+
+    /// Asks for everything to be said again, for an agent that has just adopted this run.
+    pub fn repeat_news(&mut self, now: Instant) {
+        self.roster.changed(now, true);
+        self.capture.outlet.grown = self.capture.outlet.exists();
+    }
+
+    /// Messages that cannot be merged, and so cannot wait.
+    pub fn take_exchanges(&mut self) -> impl Iterator<Item = FromShepherd> + use<> {
+        std::mem::take(&mut self.for_hub).into_iter().map(FromShepherd::Exchange)
+    }
+
+    /// What has changed since the agent was last told.
+    pub fn take_news(&mut self, now: Instant) -> impl Iterator<Item = FromShepherd> + use<> {
+        let outlet = &mut self.capture.outlet;
+        let output = std::mem::take(&mut outlet.grown)
+            .then(|| FromShepherd::Output { memory: outlet.memory() });
+        let lingering = self.is_lingering();
+        let report = self.roster.report_due.take_if(|due| *due <= now && !lingering);
+        let report = report.map(|_| FromShepherd::Report(self.roster.report()));
+        [output, self.feed.news.take().map(FromShepherd::Fed), report].into_iter().flatten()
+    }
+}

@@ -1,0 +1,350 @@
+//! One stream over all the spools of a job: its nodes, its attempts and its children.
+//!
+//! Each spool is a lane with one call in flight, so each keeps its order and none starves another.
+//! An attempt's lanes start when those of the attempt before have ended.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use forte_statemachine::{Attempt, Job, JobId, RankSet, RunId, Step};
+use futures_util::{
+    FutureExt, Stream, StreamExt,
+    future::{BoxFuture, join_all},
+    stream::FuturesUnordered,
+};
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use super::{Batch, Cursor, Entry, Gap, Origin, Page, record::decode};
+use crate::{
+    Error, Runtime,
+    node::{Answer, Call, Hold, Request},
+};
+
+/// How long to wait before asking an unreachable node again.
+pub(super) const RETRY: Duration = Duration::from_millis(50);
+
+/// How long a reader that does not follow waits for a node that is not known to be lost.
+const GLANCE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// What to read.
+#[derive(Clone, Debug, Default)]
+pub struct Query {
+    /// Only these ranks, and nothing from child jobs.
+    pub ranks: Option<RankSet>,
+    /// Go on until the job has ended, rather than stop at what has been written so far.
+    pub follow: bool,
+    /// Lose nothing: hold the ranks back rather than let their spools overflow.
+    pub attach: bool,
+    /// Where to start.
+    pub cursor: Cursor,
+    /// Skip all but about this many bytes of each spool that the cursor has not been in.
+    pub tail: Option<u64>,
+}
+
+/// An attached reader that is somewhere else. Only its cursor says what it has received, so a
+/// stream for it stalls after [`HOLD_WINDOW_BYTES`](super::HOLD_WINDOW_BYTES) from one spool.
+pub type RemoteReader = Uuid;
+
+/// The output of `job`, for a reader in this process.
+pub fn read(
+    runtime: Runtime,
+    job: JobId,
+    query: Query,
+) -> impl Stream<Item = Result<Batch, Error>> + Send {
+    let holder = query.attach.then(|| Holder { reader: Uuid::new_v4(), remote: false });
+    Reader::new(runtime, job, query, holder).into_stream()
+}
+
+/// The output of `job`, to be passed on to `reader` if that is attached.
+pub fn relay(
+    runtime: Runtime,
+    job: JobId,
+    query: Query,
+    reader: Option<RemoteReader>,
+) -> impl Stream<Item = Result<Batch, Error>> + Send {
+    let holder = reader.map(|reader| Holder { reader, remote: true });
+    Reader::new(runtime, job, query, holder).into_stream()
+}
+
+/// Tells the nodes of `job` that `reader` is still there, at `cursor`.
+pub async fn keep_hold(
+    runtime: &Runtime,
+    job: JobId,
+    reader: RemoteReader,
+    cursor: &Cursor,
+) -> Result<(), Error> {
+    let (mut jobs, mut calls) = (vec![job], Vec::new());
+    while let Some(job) = jobs.pop() {
+        let outline = runtime.job(job, Outline::of).await?;
+        jobs.extend(outline.children);
+        for origin in outline.spools {
+            let Some(offset) = cursor.offset(&origin) else { continue };
+            let call = Call {
+                run: origin.run(),
+                over: false,
+                request: Request::Hold(Hold { reader, offset }),
+            };
+            calls.push(async move { runtime.call(&origin.node, call).await });
+        }
+    }
+    // A node that is out of reach is not counting the reader's silence either.
+    join_all(calls).await;
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+struct Holder {
+    reader: Uuid,
+    remote: bool,
+}
+
+/// What a reader needs to know of a job.
+#[derive(Clone, Debug, PartialEq)]
+struct Outline {
+    job: JobId,
+    spools: Vec<Origin>,
+    children: Vec<JobId>,
+    /// The attempt that may still write, unless the job has ended.
+    current: Option<Attempt>,
+}
+
+impl Outline {
+    fn of(job: &Job) -> Self {
+        let origin = |attempt, node: &_| Origin { job: job.id, attempt, node: Clone::clone(node) };
+        let earlier = (0..).zip(&job.earlier).flat_map(|(attempt, run)| {
+            run.nodes.iter().map(move |node| origin(Attempt(attempt), node))
+        });
+        let launched = job.run.shares.keys().filter(|_| job.run.step >= Step::Launch);
+        Self {
+            job: job.id,
+            spools: earlier.chain(launched.map(|node| origin(job.attempt, node))).collect(),
+            children: job.children.clone(),
+            current: job.ended.is_none().then_some(job.attempt),
+        }
+    }
+
+    /// Changes whenever the outline does, and is cheap enough to check after every entry.
+    fn version(job: &Job) -> (Attempt, bool, usize, usize, bool) {
+        let launched = job.run.step >= Step::Launch;
+        (job.attempt, launched, job.run.shares.len(), job.children.len(), job.ended.is_some())
+    }
+}
+
+/// One spool being read.
+struct Lane {
+    runtime: Runtime,
+    origin: Origin,
+    offset: u64,
+    follow: bool,
+    tail: Option<u64>,
+    /// For a reader in this process, the offset moves with each call.
+    hold: Option<(Holder, u64)>,
+    /// Cancelled once the run is known to have ended.
+    over: CancellationToken,
+}
+
+enum Progress {
+    Outlined(Result<(Outline, Option<Watch>), Error>),
+    /// A batch, and whether the lane goes on.
+    Read(Box<Lane>, Batch, bool),
+}
+
+type Watch = BoxFuture<'static, Progress>;
+
+struct Reader {
+    runtime: Runtime,
+    job: JobId,
+    query: Query,
+    holder: Option<Holder>,
+    pending: FuturesUnordered<BoxFuture<'static, Progress>>,
+    jobs: BTreeSet<JobId>,
+    /// Spools that have been seen, and those of them that wait for an earlier attempt's.
+    seen: BTreeSet<Origin>,
+    waiting: BTreeSet<Origin>,
+    /// The number of lanes being read, for each run that has any.
+    reading: BTreeMap<RunId, usize>,
+    endings: BTreeMap<RunId, CancellationToken>,
+}
+
+impl Reader {
+    fn new(runtime: Runtime, job: JobId, query: Query, holder: Option<Holder>) -> Self {
+        let (pending, jobs, seen, waiting, reading, endings) = Default::default();
+        let mut reader =
+            Self { runtime, job, query, holder, pending, jobs, seen, waiting, reading, endings };
+        reader.include(job);
+        reader
+    }
+
+    fn into_stream(self) -> impl Stream<Item = Result<Batch, Error>> + Send {
+        futures_util::stream::try_unfold(self, |mut reader| async move {
+            Ok(reader.next().await?.map(|batch| (batch, reader)))
+        })
+    }
+
+    async fn next(&mut self) -> Result<Option<Batch>, Error> {
+        while let Some(progress) = self.pending.next().await {
+            match progress {
+                Progress::Outlined(outlined) => {
+                    let (outline, watch) = outlined?;
+                    self.pending.extend(watch.filter(|_| self.query.follow));
+                    self.take_in(outline);
+                }
+                Progress::Read(lane, mut batch, goes_on) => {
+                    if goes_on {
+                        self.pending.push(lane.step().boxed());
+                    } else {
+                        self.finish_lane(lane.origin.run());
+                    }
+                    if let Some(ranks) = &self.query.ranks {
+                        batch.entries.retain(
+                            |it| !matches!(it, Entry::Text(text) if !ranks.contains(text.rank)),
+                        );
+                    }
+                    return Ok(Some(batch));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn include(&mut self, job: JobId) {
+        if self.jobs.insert(job) {
+            self.pending.push(watch(self.runtime.clone(), job, None));
+        }
+    }
+
+    fn take_in(&mut self, Outline { job, spools, children, current }: Outline) {
+        if self.query.ranks.is_none() || job != self.job {
+            children.into_iter().for_each(|child| self.include(child));
+        }
+        for origin in spools {
+            let ending = self.endings.entry(origin.run()).or_default();
+            if current != Some(origin.attempt) {
+                ending.cancel();
+            }
+            if self.query.cursor.offset(&origin).is_some() && self.seen.insert(origin.clone()) {
+                self.waiting.insert(origin);
+            }
+        }
+        self.start_lanes();
+    }
+
+    fn finish_lane(&mut self, run: RunId) {
+        self.reading.entry(run).and_modify(|lanes| *lanes -= 1);
+        self.reading.retain(|_, lanes| *lanes > 0);
+        self.start_lanes();
+    }
+
+    fn start_lanes(&mut self) {
+        for origin in std::mem::take(&mut self.waiting) {
+            let run = origin.run();
+            if self.reading.range(RunId { attempt: Attempt(0), ..run }..run).next().is_some() {
+                self.waiting.insert(origin);
+                continue;
+            }
+            *self.reading.entry(run).or_default() += 1;
+            let offset = self.query.cursor.offset(&origin).unwrap_or_default();
+            let lane = Lane {
+                runtime: self.runtime.clone(),
+                origin,
+                offset,
+                follow: self.query.follow,
+                tail: self.query.tail.filter(|_| offset == 0),
+                hold: self.holder.map(|holder| (holder, offset)),
+                over: self.endings.entry(run).or_default().clone(),
+            };
+            self.pending.push(Box::new(lane).step().boxed());
+        }
+    }
+}
+
+/// Outlines `job` once it differs from `known`, with a watch for its next change.
+fn watch(
+    runtime: Runtime,
+    job: JobId,
+    known: Option<(Attempt, bool, usize, usize, bool)>,
+) -> Watch {
+    Box::pin(async move {
+        let changed = |job: &Job| {
+            let version = Some(Outline::version(job));
+            (version != known).then(|| (Outline::of(job), version))
+        };
+        Progress::Outlined(runtime.until(job, changed).await.map(|(outline, version)| {
+            let next = outline.current.map(|_| watch(runtime.clone(), job, version));
+            (outline, next)
+        }))
+    })
+}
+
+impl Lane {
+    /// Reads until there is something to pass on.
+    async fn step(mut self: Box<Self>) -> Progress {
+        let mut unreachable_since = None;
+        let (entries, last, goes_on) = loop {
+            let over = self.over.is_cancelled();
+            let answer = tokio::select! {
+                answer = self.runtime.call(&self.origin.node, self.call(over)) => answer,
+                // A node that never heard of the run would wait for it.
+                () = async { self.over.cancelled().await; sleep(RETRY).await }, if !over => continue,
+            };
+            match answer {
+                Ok(Answer::Page(page)) => break self.turn(page),
+                Ok(Answer::Gap(gap)) => break (vec![Entry::Gap(gap)], true, false),
+                Ok(_) if self.follow => {}
+                Ok(_) => break (Vec::new(), false, false),
+                Err(_)
+                    if self
+                        .is_hopeless(over, *unreachable_since.get_or_insert_with(Instant::now)) =>
+                {
+                    break (vec![Entry::Gap(Gap::Unreachable)], self.follow, false);
+                }
+                Err(_) => sleep(RETRY).await,
+            }
+        };
+        let batch = Batch { origin: self.origin.clone(), entries, next: self.offset, last };
+        Progress::Read(self, batch, goes_on)
+    }
+
+    fn call(&self, over: bool) -> Call {
+        let hold = self.hold.map(|(Holder { reader, remote }, received)| Hold {
+            reader,
+            offset: if remote { received } else { self.offset },
+        });
+        // An ended run's spool is finished a moment later, and that is worth waiting for.
+        let request =
+            Request::Read { offset: self.offset, tail: self.tail, wait: self.follow || over, hold };
+        Call { run: self.origin.run(), over, request }
+    }
+
+    /// The entries of `page`, whether they are the last, and whether the lane goes on.
+    fn turn(
+        &mut self,
+        Page { offset, records, caught_up, last }: Page,
+    ) -> (Vec<Entry>, bool, bool) {
+        let skipped = offset.saturating_sub(self.offset);
+        let lost = (self.tail.take().is_none() && skipped > 0)
+            .then_some(Gap::Overwritten { bytes: skipped });
+        let mut entries = Vec::from_iter(lost.map(Entry::Gap));
+        self.offset = offset.saturating_add(records.len() as u64);
+        if decode(records, &mut entries).is_none() {
+            entries.push(Entry::Gap(Gap::Unreadable));
+            return (entries, true, false);
+        }
+        (entries, last, !last && (self.follow || self.over.is_cancelled() || !caught_up))
+    }
+
+    /// Whether to give up on a node that this server has had no link to `since` then.
+    fn is_hopeless(&self, over: bool, since: Instant) -> bool {
+        let is_lost = self
+            .runtime
+            .view(|state| state.node(self.origin.node.as_str()).is_none_or(|node| node.lost));
+        // Agents dial every server, so by now another server is no more likely to reach it.
+        let patience =
+            if self.follow { 2 * self.runtime.config().node_timeout } else { GLANCE_PATIENCE };
+        (over || !self.follow) && (is_lost || since.elapsed() > patience)
+    }
+}
