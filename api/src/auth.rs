@@ -7,7 +7,7 @@ use axum::extract::FromRequestParts;
 use forte_launcher::{Principal, reader_token};
 use forte_registry::net::Token;
 use forte_statemachine::JobId;
-use http::{StatusCode, header, request::Parts};
+use http::{HeaderMap, StatusCode, header, request::Parts};
 use uuid::Uuid;
 
 use crate::{ApiError, client::IDEMPOTENCY_KEY, server::Api};
@@ -34,7 +34,7 @@ pub(crate) struct Owner {
 /// The owner, asking for the token that only reads.
 pub(crate) struct Lender(pub Token);
 
-fn unauthorized(message: &str) -> ApiError {
+pub(crate) fn unauthorized(message: &str) -> ApiError {
     ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
 }
 
@@ -67,9 +67,8 @@ impl Api {
     }
 }
 
-fn bearer_token(parts: &Parts) -> Option<&str> {
-    let (scheme, token) =
-        parts.headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+pub(crate) fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
@@ -77,7 +76,7 @@ impl FromRequestParts<Api> for Caller {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, ApiError> {
-        let token = bearer_token(parts).ok_or_else(|| {
+        let token = bearer_token(&parts.headers).ok_or_else(|| {
             unauthorized("send `Authorization: Bearer TOKEN`, with the token in cluster.json")
         })?;
         let principal = api.runtime.authenticate(token).await?;
@@ -123,7 +122,7 @@ impl FromRequestParts<Api> for Lender {
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, ApiError> {
         Owner::from_request_parts(parts, api).await?;
-        Ok(Self(reader_token(&bearer_token(parts).ok_or_else(bad_token)?.into())))
+        Ok(Self(reader_token(&bearer_token(&parts.headers).ok_or_else(bad_token)?.into())))
     }
 }
 

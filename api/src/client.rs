@@ -174,7 +174,7 @@ impl Client {
                 if since.elapsed() >= patience {
                     return Err(ClientError::Unavailable(Box::new(error)));
                 }
-                sleep(doubled(Duration::from_millis(1), round, LONGEST_PAUSE)).await;
+                pause(round).await;
             }
         }
     }
@@ -196,6 +196,11 @@ impl Client {
             self.preferred.store(index, Relaxed);
         }
     }
+}
+
+/// Waits a little before trying again, and longer after more `failures`.
+pub(crate) async fn pause(failures: usize) {
+    sleep(doubled(Duration::from_millis(1), failures, LONGEST_PAUSE)).await;
 }
 
 /// `first`, doubled `times` times, but no more than `limit`.

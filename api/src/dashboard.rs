@@ -8,7 +8,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use axum::{extract::State, routing::get};
 use forte_registry::net::Token;
-use http::{StatusCode, header};
+use http::{HeaderMap, header};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -17,7 +17,7 @@ use utoipa_axum::routes;
 
 use crate::{
     ApiError, Client, ClientError,
-    auth::Lender,
+    auth::{Lender, bearer_token, unauthorized},
     client::Call,
     error::ErrorBody,
     extract::Json,
@@ -123,18 +123,20 @@ async fn issue_ticket(State(api): State<Api>, Lender(token): Lender) -> Json<Tic
 }
 
 /// Trade a ticket for the token that only reads
-#[utoipa::path(post, path = "/sign-in", tag = "dashboard", request_body = Ticket, responses(
+///
+/// The ticket goes where a token would: `Authorization: Bearer TICKET`.
+#[utoipa::path(post, path = "/sign-in", tag = "dashboard", responses(
     (status = 200, description = "The token", body = ReaderToken),
-    (status = "4XX", description = "The ticket is malformed, used or too old", body = ErrorBody)))]
+    (status = 401, description = "The ticket is wrong, used or too old", body = ErrorBody)))]
 async fn sign_in(
     State(api): State<Api>,
-    Json(Ticket { ticket }): Json<Ticket>,
+    headers: HeaderMap,
 ) -> Result<Json<ReaderToken>, ApiError> {
-    let Some(token) = api.tickets.redeem(&ticket, Instant::now()) else {
-        let message = "this link has been used, or is too old; `forte dashboard` prints a new one";
-        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message));
-    };
-    Ok(Json(ReaderToken { token }))
+    let ticket = bearer_token(&headers).map(Token::from);
+    let token = ticket.and_then(|ticket| api.tickets.redeem(&ticket, Instant::now()));
+    token.map(|token| Json(ReaderToken { token })).ok_or_else(|| {
+        unauthorized("this link has been used, or is too old; `forte dashboard` prints a new one")
+    })
 }
 
 /// Get the token that only reads

@@ -27,7 +27,9 @@ export async function accepted(response) {
   if (response.ok) return response;
   /** @type {{error: {message: string}}} */
   const { error } = await response.json();
-  throw response.status === 503 ? new Error(error.message) : new Refusal(response.status, error.message);
+  throw response.status === 503
+    ? new Error(error.message)
+    : new Refusal(response.status, error.message);
 }
 
 export class Connection {

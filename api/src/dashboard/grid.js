@@ -37,7 +37,8 @@ export class RankGrid {
   root = card("Ranks", [this.#legend], this.#canvas, this.#pointed);
 
   constructor() {
-    this.#canvas.onmousemove = ({ offsetX, offsetY }) => show(this.#pointed, this.#at(offsetX, offsetY));
+    this.#canvas.onmousemove = ({ offsetX, offsetY }) =>
+      show(this.#pointed, this.#at(offsetX, offsetY));
     this.#canvas.onmouseleave = () => show(this.#pointed);
   }
 
@@ -159,7 +160,11 @@ export class RankGrid {
     for (const { cells, x, y, columns } of this.#blocks) {
       cells.forEach(({ rank, state }, index) => {
         if (state !== wanted) return;
-        visit(x + (index % columns) * this.#pitch, y + Math.floor(index / columns) * this.#pitch, rank);
+        visit(
+          x + (index % columns) * this.#pitch,
+          y + Math.floor(index / columns) * this.#pitch,
+          rank,
+        );
       });
     }
   }

@@ -25,7 +25,8 @@ export function jobPage(connection, id, changed) {
   let moment;
   /** @type {{at: number | undefined, job: Job, gates: Gate[], nodes: JobNode[]} | undefined} */
   let shown;
-  let historyIsComplete = false;
+  /** When the timeline is next worth asking for. */
+  let timelineDue = 0;
 
   const slider = element("input", { type: "range", min: "0", "aria-label": "Replay" });
   const position = element("output");
@@ -48,7 +49,14 @@ export function jobPage(connection, id, changed) {
   const [head, lanes, gates] = [element("div", { class: "stack" }), element("div"), element("div")];
   const grid = new RankGrid();
   const output = new Output(connection, id, changed);
-  const scrubber = element("div", { class: "row scrubber" }, dim("Replay"), slider, position, goLive);
+  const scrubber = element(
+    "div",
+    { class: "row scrubber" },
+    dim("Replay"),
+    slider,
+    position,
+    goLive,
+  );
   const root = element(
     "div",
     { class: "stack" },
@@ -79,11 +87,18 @@ export function jobPage(connection, id, changed) {
     show(gates, gateTable(shown.gates));
     grid.draw(shown.nodes, blocking?.missing ?? "");
 
-    if (!historyIsComplete) timeline = await connection.get(`${path}/timeline`);
-    historyIsComplete = timeline.stops.at(-1)?.type === "job.ended";
+    if (performance.now() >= timelineDue) await loadTimeline();
     show(lanes, ...drawTimeline(timeline, replayed));
     if (moment === replayed) placeSlider();
-    await output.refresh();
+    await output.refresh(job.node_count);
+  }
+
+  /** The server reads all of the job's events for this, so a long history is asked for rarely. */
+  async function loadTimeline() {
+    const began = performance.now();
+    timeline = await connection.get(`${path}/timeline`);
+    const isComplete = timeline.stops.at(-1)?.type === "job.ended";
+    timelineDue = isComplete ? Infinity : began + 10 * (performance.now() - began);
   }
 
   function placeSlider() {
@@ -105,7 +120,8 @@ export function jobPage(connection, id, changed) {
 function heading(job, replayed) {
   const now = replayed ? Date.parse(replayed.time) : Date.now();
   /** @type {(argv: (string | object)[]) => string} */
-  const typed = (argv) => argv.map((word) => (typeof word === "string" ? word : "\ufffd")).join(" ");
+  const typed = (argv) =>
+    argv.map((word) => (typeof word === "string" ? word : "\ufffd")).join(" ");
   const command = job.spec.apps.map((app) => typed(app.argv)).join(" : ");
   const facts = [
     `ranks ${count(job.size)}`,
@@ -140,7 +156,12 @@ function gateTable(gates) {
   const rows = gates
     .filter((gate, index) => gate.state !== "open" || index >= gates.length - GATES_SHOWN)
     .map((gate) => [
-      element("span", { title: gate.name }, gate.name, gate.round > 0 && dim(` round ${gate.round}`)),
+      element(
+        "span",
+        { title: gate.name },
+        gate.name,
+        gate.round > 0 && dim(` round ${gate.round}`),
+      ),
       badge(gate.state, gate.held && gate.state === "waiting" ? "held" : gate.state),
       element(
         "span",

@@ -10,6 +10,7 @@ import { overview } from "./overview.js";
 /** Durations, lag and output change without an event. */
 const TICK_MS = 1000;
 const SHORTEST_PAUSE_MS = 100;
+const LONGEST_PAUSE_MS = 2000;
 
 const main = /** @type {HTMLElement} */ (document.querySelector("main"));
 const link = /** @type {HTMLElement} */ (document.querySelector("#link"));
@@ -19,8 +20,8 @@ async function redeemTicket() {
   const ticket = /^#ticket=(\w+)$/.exec(location.hash)?.[1];
   if (!ticket) return;
   history.replaceState(null, "", "/");
-  const body = JSON.stringify({ ticket });
-  const response = await accepted(await fetch("/sign-in", { method: "POST", body }));
+  const headers = { authorization: `Bearer ${ticket}` };
+  const response = await accepted(await fetch("/sign-in", { method: "POST", headers }));
   /** @type {{token: string}} */
   const { token } = await response.json();
   sessionStorage.setItem("token", token);
@@ -83,7 +84,10 @@ class Dashboard {
       this.#stale = false;
       const began = performance.now();
       await this.#load(this.#view);
-      const pause = Math.min(Math.max(performance.now() - began, SHORTEST_PAUSE_MS), TICK_MS);
+      const pause = Math.min(
+        Math.max(performance.now() - began, SHORTEST_PAUSE_MS),
+        LONGEST_PAUSE_MS,
+      );
       await new Promise((resolve) => setTimeout(resolve, pause));
     }
     this.#busy = false;

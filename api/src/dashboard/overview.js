@@ -79,12 +79,20 @@ function totals({ jobs, nodes, servers }) {
   const sum = (field) => present.reduce((total, node) => total + node[field], 0);
   /** @type {(label: string, part: number, whole?: number) => Node} */
   const tile = (label, part, whole) => {
-    const figure = element("strong", {}, count(part), whole !== undefined && dim(` / ${count(whole)}`));
+    const figure = element(
+      "strong",
+      {},
+      count(part),
+      whole !== undefined && dim(` / ${count(whole)}`),
+    );
     return element("div", { class: "card" }, dim(label), figure);
   };
   const pending = jobs["pending"] ?? 0;
   return [
-    tile("Jobs under way", Object.values(jobs).reduce((total, some) => total + some, -pending) || 0),
+    tile(
+      "Jobs under way",
+      Object.values(jobs).reduce((total, some) => total + some, -pending) || 0,
+    ),
     tile("Jobs pending", pending),
     tile("Slots in use", sum("used_slots"), sum("slots")),
     tile("Nodes in touch", present.length, nodes.length),
@@ -110,11 +118,18 @@ function jobTable(jobs) {
       job.exit_code,
       dim(`${lasted(job.submitted, null)} ago`),
     ],
-    ...jobs.filter((child) => child.parent === job.id).reverse().flatMap((child) => rows(child, depth + 1)),
+    ...jobs
+      .filter((child) => child.parent === job.id)
+      .reverse()
+      .flatMap((child) => rows(child, depth + 1)),
   ];
   const roots = jobs.filter((job) => job.parent === null || !listed.has(job.parent));
   const headings = ["Job", "Name", "State", "Ranks", "Attempt", "Time", "Exit", "Submitted"];
-  return table(headings, roots.flatMap((job) => rows(job, 0)), "No jobs here.");
+  return table(
+    headings,
+    roots.flatMap((job) => rows(job, 0)),
+    "No jobs here.",
+  );
 }
 
 /** @param {Cluster} cluster */
@@ -134,7 +149,9 @@ function serverTable({ servers, leader }) {
  */
 function nodeTable(nodes) {
   const byName = new Intl.Collator("en", { numeric: true }).compare;
-  nodes.sort((a, b) => Number(a.state === "up") - Number(b.state === "up") || byName(a.name, b.name));
+  nodes.sort(
+    (a, b) => Number(a.state === "up") - Number(b.state === "up") || byName(a.name, b.name),
+  );
   const rows = nodes
     .slice(0, NODES_SHOWN)
     .map((node) => [node.name, badge(node.state), meter("running", node.used_slots, node.slots)]);

@@ -38,8 +38,13 @@ export function drawTimeline({ stretches, marks, stops }, replayed) {
     return drawn;
   };
 
-  const ticks = [0, 1, 2, 3, 4].map((part) => element("span", {}, duration(((end - start) * part) / 4)));
-  const gates = Map.groupBy(stretches.filter(({ track }) => track === "gate"), ({ name }) => name);
+  const ticks = [0, 1, 2, 3, 4].map((part) =>
+    element("span", {}, duration(((end - start) * part) / 4)),
+  );
+  const gates = Map.groupBy(
+    stretches.filter(({ track }) => track === "gate"),
+    ({ name }) => name,
+  );
   const chart = element(
     "div",
     { class: "timeline" },

@@ -64,6 +64,21 @@
  */
 
 /**
+ * Text, bytes, or a gap.
+ * @typedef {object} OutputEntry
+ * @property {number} job
+ * @property {number} attempt
+ * @property {string} node
+ * @property {number} [rank]
+ * @property {string} [stream]
+ * @property {string} [text]
+ * @property {string} [base64]
+ * @property {{reason: string}} [gap]
+ */
+
+/** @typedef {{entries: OutputEntry[], cursor: string, ended: boolean}} OutputPage */
+
+/**
  * A page of the dashboard.
  * @typedef {object} View
  * @property {HTMLElement} root

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use super::{ERROR, LAST_EVENT_ID};
 use crate::{
     ApiError, Client, ClientError,
-    client::{Call, Download},
+    client::{Call, Download, pause},
 };
 
 /// A subscription that outlasts the server that it started on.
@@ -23,6 +23,8 @@ pub struct Events {
     download: Option<Download>,
     messages: Messages,
     cursor: Option<Seq>,
+    /// Connections lost since the last event.
+    hang_ups: usize,
 }
 
 /// One event, as the server wrote it.
@@ -56,7 +58,8 @@ impl Client {
     pub(crate) async fn subscribe_to(&self, call: Call) -> Result<Events, ClientError> {
         let client = self.clone();
         let messages = Messages::default();
-        let mut events = Events { client, call, download: None, messages, cursor: None };
+        let mut events =
+            Events { client, call, download: None, messages, cursor: None, hang_ups: 0 };
         // The first bytes say where the stream starts.
         events.receive().await?;
         events.call = events.call.patient();
@@ -83,6 +86,7 @@ impl Events {
             if kind == ERROR {
                 self.hang_up(parse_farewell(&data)?.into())?;
             } else if !data.is_empty() {
+                self.hang_ups = 0;
                 let seq = self.cursor.unwrap_or_default();
                 return Ok(Some(ReceivedEvent { seq, kind, json: data }));
             }
@@ -100,6 +104,9 @@ impl Events {
             let download = match &mut self.download {
                 Some(download) => download,
                 None => {
+                    if self.hang_ups > 1 {
+                        pause(self.hang_ups).await;
+                    }
                     let mut call = self.call.clone();
                     if let Some(cursor) = self.cursor {
                         call = call.header(LAST_EVENT_ID, cursor.0.into());
@@ -121,6 +128,7 @@ impl Events {
     /// Drops the connection and any half of a message. Passes on `cause` if it is final.
     fn hang_up(&mut self, cause: ClientError) -> Result<(), ClientError> {
         self.messages = Messages::default();
+        self.hang_ups += 1;
         let download = self.download.take();
         if !cause.is_transient() {
             return Err(cause);
