@@ -15,10 +15,12 @@ mod link;
 pub mod node;
 pub mod output;
 pub mod pmi;
+pub mod preload;
 mod projection;
 pub mod protocol;
 pub mod resources;
 mod runtime;
+pub mod starters;
 
 pub use self::{
     error::Error,

@@ -1,0 +1,128 @@
+//! Outposts inside a Slurm allocation: one job step, with one task on each node.
+
+use std::{collections::BTreeSet, env, sync::Arc};
+
+use forte_statemachine::placement::{DeclaredNode, hostlist};
+use futures_util::{
+    FutureExt, StreamExt,
+    future::try_join_all,
+    stream::{self, BoxStream},
+};
+use tokio::process::Command;
+
+use super::{
+    Cause, Failure, Launch, Options, Outcome, Outpost, PATIENCE, Starter,
+    bootstrap::{SHELL, Shells, within},
+    outpost::{Caller, Ticket},
+    process::{Process, find_program},
+};
+
+const SRUN: &str = "srun";
+const STEP_OPTIONS: [&str; 11] = [
+    "--job-name=forte",
+    "--ntasks-per-node=1",
+    // Forte binds its own ranks, within all that the job has on the node, beside any other step.
+    "--whole",
+    "--cpu-bind=none",
+    "--overlap",
+    "--mpi=none",
+    // The loss of one node is for the job's own recovery to judge.
+    "--no-kill",
+    "--kill-on-bad-exit=0",
+    "--wait=0",
+    "--input=all",
+    "--export=ALL",
+];
+/// Settings for the user's own steps, which would hide the tasks' reports or narrow their CPUs.
+const NOT_INHERITED: [&str; 7] = [
+    "SLURM_LABELIO",
+    "SLURM_UNBUFFEREDIO",
+    "SLURM_STDOUTMODE",
+    "SLURM_DISTRIBUTION",
+    "SLURM_CPUS_PER_TASK",
+    "SRUN_CPUS_PER_TASK",
+    "SRUN_OUTPUT",
+];
+
+pub(super) struct Slurm;
+
+/// The allocation's nodes, as Slurm writes them.
+fn allocation() -> Option<String> {
+    let first = |names: [&str; 2]| names.into_iter().find_map(|name| env::var(name).ok());
+    first(["SLURM_JOB_ID", "SLURM_JOBID"]).and(first(["SLURM_JOB_NODELIST", "SLURM_NODELIST"]))
+}
+
+impl Starter for Slurm {
+    fn name(&self) -> &'static str {
+        "slurm"
+    }
+
+    fn priority(&self) -> u8 {
+        50
+    }
+
+    fn usable(&self, hosts: &[&DeclaredNode], _: &Options) -> Result<(), String> {
+        let list = allocation().ok_or("this is not inside an allocation")?;
+        let granted = BTreeSet::from_iter(hostlist::expand(&list).unwrap_or_default());
+        match hosts.iter().find(|node| !granted.contains(&node.host.name)) {
+            Some(node) => Err(format!("{} is not in the allocation", node.host.name)),
+            None => find_program(SRUN),
+        }
+    }
+
+    fn start<'a>(
+        &self,
+        hosts: &'a [&'a DeclaredNode],
+        launch: &'a Launch,
+    ) -> BoxStream<'a, Outcome> {
+        let outcomes = step(hosts, launch).map(move |started| match started.map_err(Arc::new) {
+            Ok(outcomes) => stream::iter(outcomes),
+            Err(cause) => {
+                let failed = hosts.iter().map(|node| node.host.name.clone());
+                let failed = failed.map(|host| Err(Failure { host, cause: cause.clone() }));
+                stream::iter(Vec::from_iter(failed))
+            }
+        });
+        outcomes.flatten_stream().boxed()
+    }
+}
+
+async fn step(hosts: &[&DeclaredNode], launch: &Launch) -> Result<Vec<Outcome>, Cause> {
+    let (switchboard, observer) = (launch.switchboard().await?, &launch.observer);
+    let calls: Vec<_> = hosts.iter().map(|node| switchboard.expect(&node.host.name)).collect();
+    let (command, count) = srun(hosts, allocation().unwrap_or_default());
+    let (mut process, pipes) = Process::spawn(command, SRUN, observer)?;
+    let mut shells = Shells { pipes, count, host: SRUN, observer, patience: PATIENCE };
+    let call = (switchboard.number(), Caller::SlurmTask);
+    let calling = async {
+        shells.bootstrap().await?;
+        shells.have_call_back(&Ticket::new(&launch.options.network, Some(call))).await?;
+        within(PATIENCE, try_join_all(calls).map(|calls| calls.map_err(|_| Cause::HungUp))).await
+    };
+    let channels = match calling.await {
+        Ok(channels) => channels,
+        Err(cause) => return Err(process.explain(cause).await),
+    };
+    process.release();
+    let mut outcomes = Vec::new();
+    for (node, channel) in hosts.iter().zip(channels) {
+        let met = Outpost::meet(channel, None, &node.host.name, launch);
+        outcomes.push(async { met.await?.hand_over().await }.await);
+    }
+    Ok(outcomes)
+}
+
+/// The command, and how many tasks it starts.
+fn srun(hosts: &[&DeclaredNode], allocation: String) -> (Command, usize) {
+    // Slurm minds the case of its names, and Forte has folded them. Unwanted tasks just end.
+    let list = match allocation.contains(char::is_uppercase) {
+        true => allocation,
+        false => hostlist::compress(hosts.iter().map(|node| &node.host.name)),
+    };
+    let count = hostlist::expand(&list).map_or(0, |names| names.len());
+    let mut command = Command::new(SRUN);
+    command.args(STEP_OPTIONS).arg(format!("--nodelist={list}"));
+    command.args([format!("--nodes={count}"), format!("--ntasks={count}")]).args(SHELL);
+    NOT_INHERITED.into_iter().for_each(|name| _ = command.env_remove(name));
+    (command, count)
+}
