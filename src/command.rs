@@ -11,15 +11,20 @@ use std::{
 use clap::{Parser, Subcommand};
 
 use crate::{
+    agent,
     cluster::ClusterCommand,
     context::Context,
     dashboard::Dashboard,
+    doctor::Doctor,
     error::{Error, Result},
     events::Events,
+    gate::GateCommand,
     install,
+    jobs::JobCommand,
+    mpirun::Flavor,
     nodes::{NodeCommand, Nodes},
     registry::{Kv, TriggerCommand},
-    server,
+    run, server,
 };
 
 const EXAMPLES: &str = "\
@@ -42,11 +47,20 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a job, on this machine or on a cluster; see `forte run --help`
+    Run,
+    /// The same, with Open MPI's default binding
+    Mpirun,
     #[command(flatten)]
     Client(Box<ClientCommand>),
     /// Be one server of a cluster; `cluster up` starts these
     Server {
         /// The server's directory, which holds server.json
+        dir: PathBuf,
+    },
+    /// Be one node of a cluster; `cluster up` starts these
+    Agent {
+        /// The agent's directory, which holds agent.json
         dir: PathBuf,
     },
     /// Print a shell's completion script
@@ -61,8 +75,13 @@ enum Command {
 /// The commands that talk to a runtime.
 #[derive(Subcommand)]
 enum ClientCommand {
+    #[command(flatten)]
+    Job(JobCommand),
     /// Follow what happens, or run a command for each event
     Events(Events),
+    /// Wait for the job's other ranks, or release a held gate
+    #[command(subcommand)]
+    Gate(GateCommand),
     /// List nodes
     Nodes(Nodes),
     /// Drain, resume, remove or inspect a node
@@ -79,16 +98,21 @@ enum ClientCommand {
     Cluster(ClusterCommand),
     /// Print a link that signs in to the dashboard
     Dashboard(Dashboard),
+    /// Check limits, directories, MPI, ssh, hosts and the cluster
+    Doctor(Doctor),
 }
 
 impl ClientCommand {
     async fn execute(self, context: &Context) -> Result<ExitCode> {
         match self {
+            Self::Job(command) => command.execute(context).await,
             Self::Events(command) => command.execute(context).await,
+            Self::Gate(command) => command.execute(context).await,
             Self::Nodes(command) => command.execute(context).await,
             Self::Node(command) => command.execute(context).await,
             Self::Kv(command) => command.execute(context).await,
             Self::Trigger(command) => command.execute(context).await,
+            Self::Doctor(command) => command.execute(context).await,
             Self::Cluster(command) => command.execute(context).await,
             Self::Dashboard(command) => command.execute(context).await,
         }
@@ -103,15 +127,39 @@ pub fn main(mut args: Vec<OsString>) -> ExitCode {
         Some("torchrun") => args.insert(1, "torchrun".into()),
         _ => {}
     }
+    if let Some((flavor, args)) = as_launch(args.get(1..).unwrap_or_default()) {
+        return run::main(flavor, &args);
+    }
     let Cli { context, command } = Cli::parse_from(args);
     let status = match command {
+        Command::Run => Ok(run::main(Flavor::Run, &[])),
+        Command::Mpirun => Ok(run::main(Flavor::Mpirun, &[])),
         Command::Client(command) => block_on(command.execute(&context)),
         Command::Server { dir } => server::main(&dir),
+        Command::Agent { dir } => agent::main(&dir),
         Command::Completions { shell } => install::completions(shell),
         Command::Man { dir } => install::man_pages(&dir),
         Command::Links { dir } => install::links(&dir),
     };
     status.unwrap_or_else(|error| error.report(context.json))
+}
+
+/// If these arguments launch a job: the launcher's own, with any common options before them.
+fn as_launch(args: &[OsString]) -> Option<(Flavor, Vec<OsString>)> {
+    let flavor = |word: &OsStr| match word.to_str()? {
+        "run" => Some(Flavor::Run),
+        "mpirun" => Some(Flavor::Mpirun),
+        _ => None,
+    };
+    let mut at = 0;
+    loop {
+        match args.get(at)?.as_encoded_bytes() {
+            b"help" => return Some((flavor(args.get(at + 1)?)?, vec!["--help".into()])),
+            b"--cluster" => at += 2,
+            word if word == b"--json" || word.starts_with(b"--cluster=") => at += 1,
+            _ => return Some((flavor(&args[at])?, [&args[..at], &args[at + 1..]].concat())),
+        }
+    }
 }
 
 /// Runs `work` on this thread, and does not wait for what it leaves behind, such as a stuck write.

@@ -3,7 +3,8 @@
 use std::{fmt::Display, io, path::PathBuf, process::ExitCode};
 
 use forte_api::ClientError;
-use forte_statemachine::NodeName;
+use forte_launcher::output::{InputError, PrintError};
+use forte_statemachine::{JobId, NodeName};
 use serde_json::json;
 
 use crate::{access::AccessError, cluster::ClusterError, events::EventsError, home::HomeError, table::plain_lines};
@@ -36,6 +37,8 @@ pub enum Error {
     #[error(transparent)]
     Usage(#[from] crate::mpirun::UsageError),
     #[error(transparent)]
+    Agent(#[from] forte_launcher::node::Error),
+    #[error(transparent)]
     Open(#[from] forte_registry::OpenError),
     #[error(transparent)]
     Stopped(#[from] forte_registry::raft::Stop),
@@ -51,6 +54,8 @@ pub enum Error {
     RemoteHost(NodeName),
     #[error("{0} is another program; remove it, or make the links in another directory")]
     NameTaken(PathBuf),
+    #[error("job {0} may still be running; try `forte cancel {0}`: {1}")]
+    NotCancelled(JobId, Box<Self>),
     #[error("FORTE_LOG: {0}")]
     LogFilter(tracing_subscriber::filter::ParseError),
     #[error("cannot write the output: {0}")]
@@ -63,6 +68,24 @@ pub enum Error {
 impl From<forte_launcher::Error> for Error {
     fn from(error: forte_launcher::Error) -> Self {
         ClientError::Refused(error.into()).into()
+    }
+}
+
+impl From<PrintError<Self>> for Error {
+    fn from(error: PrintError<Self>) -> Self {
+        match error {
+            PrintError::Read(error) => error,
+            PrintError::Write(error) => Self::Output(error),
+        }
+    }
+}
+
+impl<E: Into<Self>> From<InputError<E>> for Error {
+    fn from(error: InputError<E>) -> Self {
+        match error {
+            InputError::Read(error) => Self::io("read standard input")(error),
+            InputError::Send(error) => error.into(),
+        }
     }
 }
 
@@ -87,15 +110,24 @@ impl Error {
             Self::Registry(error) => error.class(),
             Self::Events(EventsError::Handler(..)) => ("command-failed", FAILURE),
             Self::Events(_) | Self::Home(_) | Self::NameTaken(_) | Self::LogFilter(_) | Self::RemoteHost(_) => ("invalid-input", USAGE),
-            Self::Open(_) | Self::Stopped(_) => ("internal", OWN_FAILURE),
-            Self::Client(_) => ("unavailable", OWN_FAILURE),
+            Self::Agent(_) | Self::Open(_) | Self::Stopped(_) => ("internal", OWN_FAILURE),
+            Self::Client(_) | Self::NotCancelled(..) => ("unavailable", OWN_FAILURE),
             Self::Output(_) | Self::Io { .. } => ("io", OWN_FAILURE),
         }
     }
 
+    pub fn code(&self) -> &str {
+        self.class().0
+    }
+
+    /// Whether stdout is a pipe that nobody reads any more, as after `| head`.
+    pub fn is_reader_gone(&self) -> bool {
+        matches!(self, Self::Output(cause) if cause.kind() == io::ErrorKind::BrokenPipe)
+    }
+
     /// Tells the user, as the API's error object on stdout if `json`, and gives the exit status.
     pub fn report(&self, json: bool) -> ExitCode {
-        if matches!(self, Self::Output(cause) if cause.kind() == io::ErrorKind::BrokenPipe) {
+        if self.is_reader_gone() {
             return READER_GONE.into();
         }
         let (code, status) = self.class();

@@ -2,28 +2,54 @@
 
 use std::{fs, io, os::unix::fs::symlink, path::Path, process::ExitCode};
 
-use clap::CommandFactory;
+use clap::{Arg, ArgAction, Command, CommandFactory, ValueHint};
 use clap_complete::Shell;
 
 use crate::{
     command::Cli,
-    context::print,
+    context::print, mpirun,
     error::{Error, Result},
 };
 
 /// The names under which the binary stands in for another launcher.
 const LINKS: [&str; 3] = ["mpirun", "mpiexec", "torchrun"];
 
+/// The options that clap already gives every command.
+const COMMON: [&str; 4] = ["cluster", "json", "h", "help"];
+
+/// Every command, with the options that `run` parses for itself.
+fn whole_tree() -> Command {
+    let options = || {
+        mpirun::described().filter_map(|(section, names, values, help)| {
+            let name = names.split(' ').next().filter(|name| !COMMON.contains(name))?;
+            let option = Arg::new(name).help(help).help_heading(section);
+            let option = match name.parse::<char>() {
+                Ok(letter) => option.short(letter),
+                Err(_) => option.long(name),
+            };
+            Some(match values {
+                "" => option.action(ArgAction::SetTrue),
+                _ => option.value_names(values.split(' ')).action(ArgAction::Append),
+            })
+        })
+    };
+    let program = Arg::new("PROGRAM").num_args(1..).required(true).trailing_var_arg(true);
+    let program = program.value_hint(ValueHint::CommandWithArguments);
+    ["run", "mpirun"].into_iter().fold(Cli::command(), |tree, name| {
+        tree.mut_subcommand(name, |command| command.args(options()).arg(&program))
+    })
+}
+
 pub fn completions(shell: Shell) -> Result<ExitCode> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "forte", &mut script);
+    clap_complete::generate(shell, &mut whole_tree(), "forte", &mut script);
     print(String::from_utf8_lossy(&script))?;
     Ok(ExitCode::SUCCESS)
 }
 
 pub fn man_pages(dir: &Path) -> Result<ExitCode> {
     fs::create_dir_all(dir)
-        .and_then(|()| clap_mangen::generate_to(Cli::command(), dir))
+        .and_then(|()| clap_mangen::generate_to(whole_tree(), dir))
         .map_err(Error::io(format!("write man pages to {}", dir.display())))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -3,6 +3,7 @@
 mod access;
 mod command;
 mod context;
+mod doctor;
 mod error;
 mod table;
 mod agent;
@@ -10,12 +11,16 @@ mod cluster;
 mod daemon;
 mod dashboard;
 mod events;
+mod follow;
+mod gate;
 mod home;
 mod install;
+mod jobs;
 mod logging;
 mod mpirun;
 mod nodes;
 mod registry;
+mod run;
 mod server;
 
 use std::process::ExitCode;

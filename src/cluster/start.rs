@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use forte_launcher::node;
 use rustix::process::Signal;
 
 use super::{
@@ -55,6 +56,9 @@ impl Member {
     /// Stops it, if it is running. An agent's jobs are ended too.
     pub async fn stop(&self) -> Result<()> {
         self.home.evict(Signal::TERM, STOP_GRACE).await?;
+        if let Role::Agent(_) = self.role {
+            node::end_jobs(&self.home.join(agent::STATE_DIR)).await;
+        }
         Ok(())
     }
 }

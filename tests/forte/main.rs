@@ -3,4 +3,11 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "tests fail by panic")]
 
 mod registry;
+mod cluster;
+mod commands;
+mod endings;
+mod examples;
+mod failover;
+mod install;
+mod signals;
 pub mod support;

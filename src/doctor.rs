@@ -1,0 +1,176 @@
+//! `forte doctor`: what a job depends on, checked before a job finds out.
+
+use std::{
+    env,
+    fmt::Display,
+    net::{Ipv4Addr, TcpListener},
+    path::{Path, PathBuf},
+    process::{ExitCode, Stdio},
+    time::Duration,
+};
+
+use forte_statemachine::NodeState;
+use rustix::process::{PidfdFlags, Resource, getpid, getrlimit, pidfd_open};
+use serde::Serialize;
+
+use crate::{
+    context::{Context, word},
+    error::{FAILURE, Result},
+    table::Table,
+};
+
+/// How long a program may take to give its version.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// MPI libraries keep their shared memory in files of several megabytes for each rank.
+const ENOUGH_MIB: u64 = 256;
+
+/// A hard limit below this is met by jobs of a few hundred ranks.
+const ENOUGH_OF_A_LIMIT: u64 = 4096;
+
+#[derive(clap::Args)]
+pub struct Doctor {}
+
+#[derive(Serialize)]
+struct Findings {
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: String,
+    state: State,
+    detail: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum State {
+    Ok,
+    /// Some jobs will not work.
+    Warning,
+    /// No job will.
+    Failed,
+}
+
+fn check(name: impl Display, (state, detail): (State, String)) -> Check {
+    Check { name: name.to_string(), state, detail }
+}
+
+impl Doctor {
+    /// Exits with 1 if a check fails.
+    pub async fn execute(self, context: &Context) -> Result<ExitCode> {
+        let mut checks = vec![
+            check("kernel", kernel()),
+            check("loopback", loopback()),
+            check("open files", limit(Resource::Nofile, "-n")),
+            check("processes", limit(Resource::Nproc, "-u")),
+            check("temporary files", directory(&env::temp_dir(), State::Failed)),
+            check("shared memory", directory(Path::new("/dev/shm"), State::Warning)),
+            check("MPI", mpi().await),
+            check("mpirun", mpirun()),
+            check("ssh", ssh().await),
+        ];
+        if context.cluster_dir().is_some() {
+            let finding = cluster(context).await;
+            checks.push(check("cluster", finding.unwrap_or_else(|e| (State::Failed, e.to_string()))));
+        }
+        let failed = checks.iter().any(|check| check.state == State::Failed);
+        context.report(&Findings { checks }, |findings| {
+            let mut table = Table::new(["CHECK", "STATE", "DETAIL"]);
+            for Check { name, state, detail } in &findings.checks {
+                table.row([name, &word(state), detail]);
+            }
+            table
+        })?;
+        Ok(if failed { FAILURE.into() } else { ExitCode::SUCCESS })
+    }
+}
+
+fn kernel() -> (State, String) {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    match pidfd_open(getpid(), PidfdFlags::empty()) {
+        Ok(_) => (State::Ok, format!("Linux {release}")),
+        Err(error) => (State::Failed, format!("Linux {release} refuses pidfd_open: {error}")),
+    }
+}
+
+fn loopback() -> (State, String) {
+    match TcpListener::bind((Ipv4Addr::LOCALHOST, 0)) {
+        Ok(_) => (State::Ok, "can listen at 127.0.0.1".into()),
+        Err(error) => (State::Failed, format!("{error}; try `ip link set lo up`")),
+    }
+}
+
+fn limit(resource: Resource, flag: &str) -> (State, String) {
+    match getrlimit(resource).maximum {
+        None => (State::Ok, "no hard limit".into()),
+        Some(hard @ ENOUGH_OF_A_LIMIT..) => (State::Ok, format!("hard limit {hard}")),
+        Some(hard) => {
+            (State::Warning, format!("hard limit {hard}; large jobs need more (`ulimit -H {flag}`)"))
+        }
+    }
+}
+
+fn directory(path: &Path, if_unusable: State) -> (State, String) {
+    let usable = tempfile::tempfile_in(path).and_then(|file| Ok(rustix::fs::fstatvfs(file)?));
+    let path = path.display();
+    match usable.map(|space| space.f_bavail.saturating_mul(space.f_frsize) >> 20) {
+        Ok(free @ ENOUGH_MIB..) => (State::Ok, format!("{path}: {free} MiB free")),
+        Ok(free) => (State::Warning, format!("{path}: only {free} MiB free; MPI may run out")),
+        Err(error) => (if_unusable, format!("{path} cannot be written: {error}")),
+    }
+}
+
+async fn mpi() -> (State, String) {
+    let (open_mpi, mpich) =
+        tokio::join!(first_line("ompi_info", "--version"), first_line("mpichversion", "--version"));
+    match open_mpi.into_iter().chain(mpich).reduce(|one, other| one + "; " + &other) {
+        Some(found) => (State::Ok, found),
+        None => (State::Warning, "neither Open MPI nor MPICH is on PATH; other programs run".into()),
+    }
+}
+
+fn mpirun() -> (State, String) {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let found: Option<PathBuf> =
+        env::split_paths(&path).map(|dir| dir.join("mpirun")).find(|program| program.is_file());
+    let detail = match found {
+        Some(link) if link.canonicalize().ok() == env::current_exe().ok() => {
+            format!("{} is Forte", link.display())
+        }
+        Some(other) => format!("{} is not Forte; `forte links DIR` makes one", other.display()),
+        None => "none is on PATH; `forte links DIR` makes one".into(),
+    };
+    (State::Ok, detail)
+}
+
+async fn ssh() -> (State, String) {
+    match first_line("ssh", "-V").await {
+        Some(version) => (State::Ok, version),
+        None => (State::Warning, "no client is on PATH, so other hosts cannot be reached".into()),
+    }
+}
+
+async fn cluster(context: &Context) -> Result<(State, String)> {
+    let view = context.client()?.with_patience(Duration::ZERO).cluster().await?;
+    let servers_up = view.servers.iter().filter(|server| server.up).count();
+    let nodes_up = view.nodes.iter().filter(|node| node.state != NodeState::Lost).count();
+    let (servers, nodes) = (view.servers.len(), view.nodes.len());
+    let counts = format!("{servers_up} of {servers} servers and {nodes_up} of {nodes} nodes are up");
+    Ok(match view.leader {
+        Some(_) if servers_up == servers && nodes_up == nodes => (State::Ok, counts),
+        Some(_) => (State::Warning, counts + "; `forte cluster up DIR` restarts the others"),
+        None => (State::Failed, counts + "; `forte cluster up DIR` restores a majority"),
+    })
+}
+
+/// The first line that a program prints, on either stream, with its spacing evened out.
+async fn first_line(program: &str, argument: &str) -> Option<String> {
+    let mut command = tokio::process::Command::new(program);
+    let output = command.arg(argument).stdin(Stdio::null()).kill_on_drop(true).output();
+    let output = tokio::time::timeout(PATIENCE, output).await.ok()?.ok()?;
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    let words: Vec<_> = text.lines().next()?.split_whitespace().collect();
+    output.status.success().then(|| words.join(" "))
+}

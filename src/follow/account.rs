@@ -1,0 +1,126 @@
+//! What Forte itself says about a job: why it waits, why it restarts, and how it ended.
+
+use std::{cell::Cell, fmt::Display, time::Duration};
+
+use forte_api::{Client, ClientError, EventQuery, JobView};
+use forte_registry::Seq;
+use forte_statemachine::{Change, Failure, JobId};
+
+use super::Host;
+use crate::error::say;
+
+/// How many distinct failures a summary spells out.
+const FAILURES_SHOWN: usize = 8;
+
+/// How often to check that the cluster still answers.
+const CHECK_EVERY: Duration = Duration::from_secs(5);
+
+pub struct Account {
+    quiet: bool,
+    restarts_told: Cell<usize>,
+    last_wait_told: Cell<Option<String>>,
+}
+
+impl Account {
+    pub fn new(quiet: bool) -> Self {
+        Self { quiet, restarts_told: Cell::new(0), last_wait_told: Cell::new(None) }
+    }
+
+    pub(super) fn tell(&self, message: impl Display) {
+        if !self.quiet {
+            say(message);
+        }
+    }
+
+    /// Comments on the job as it goes.
+    pub async fn narrate(&self, host: &impl Host, job: JobId) {
+        if !self.quiet && host.worth_narrating().await {
+            let client = host.client();
+            // The result does not depend on comments, so their failure is none of the job's.
+            let _ = tokio::join!(self.relay_events(client, job), self.report_outages(client, job));
+        }
+    }
+
+    async fn relay_events(&self, client: &Client, job: JobId) -> Result<(), ClientError> {
+        let kinds = Some("job.waiting,job.restarting,rank.restarting".to_owned());
+        let query = EventQuery { after: Some(Seq(0)), job: Some(job), kinds, ..Default::default() };
+        let mut events = client.events(&query).await?;
+        loop {
+            if let Change::RankRestarting { node, exited, .. } = events.next().await?.parse()? {
+                let noun = if exited.ranks.len() == 1 { "rank" } else { "ranks" };
+                self.tell(format!("restarting: {noun} {} on {node} {}", exited.ranks, exited.exit));
+            } else {
+                self.catch_up(&client.job(job).await?);
+            }
+        }
+    }
+
+    async fn report_outages(&self, client: &Client, job: JobId) {
+        let client = client.clone().with_patience(CHECK_EVERY);
+        let mut was_out = false;
+        loop {
+            tokio::time::sleep(CHECK_EVERY).await;
+            let is_out = client.job(job).await.is_err_and(|error| error.is_transient());
+            match (was_out, is_out) {
+                (false, true) => self.tell(format!(
+                    "the cluster's servers do not answer; waiting for them to tell of job {job}"
+                )),
+                (true, false) => self.tell("the cluster answers again"),
+                _ => {}
+            }
+            was_out = is_out;
+        }
+    }
+
+    /// Says whatever is new in `job`.
+    fn catch_up(&self, job: &JobView) {
+        let id = job.summary.id;
+        let earlier = job.earlier_failures.iter().enumerate();
+        for (attempt, failure) in earlier.skip(self.restarts_told.get()) {
+            let why = failure.as_ref().map(|failure| format!(": {}", describe(failure)));
+            self.tell(format!("restarting job {id} after attempt {attempt}{}", why.unwrap_or_default()));
+            self.restarts_told.set(attempt + 1);
+        }
+        let waiting = job.waiting.as_ref().filter(|_| job.summary.ended.is_none());
+        if self.last_wait_told.replace(waiting.cloned()).as_ref() != waiting
+            && let Some(reason) = waiting
+        {
+            self.tell(format!("job {id} is waiting: {reason}"));
+        }
+    }
+
+    /// Sums up an ended job. A user who `interrupted` it need not hear that it was cancelled.
+    pub fn conclude(&self, job: &JobView, interrupted: bool) {
+        self.catch_up(job);
+        let id = job.summary.id;
+        let mut lines = Vec::new();
+        match (job.cancelled, job.failures.split_first()) {
+            (Some(_), _) if interrupted => {}
+            (Some(signal), _) => lines.push(format!("job {id} was cancelled with {signal}")),
+            (None, Some((first, others))) => {
+                lines.push(format!("job {id} failed: {}", describe(first)));
+                let shown = others.iter().take(FAILURES_SHOWN - 1);
+                lines.extend(shown.map(|failure| format!("then {}", describe(failure))));
+                if let more @ 1.. = job.failures.len().saturating_sub(FAILURES_SHOWN) {
+                    lines.push(format!("and there were {more} other failures"));
+                }
+            }
+            (None, None) => {}
+        }
+        if !job.killed.is_empty() {
+            let (ranks, grace) = (&job.killed, job.spec.ending.grace);
+            let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+            lines.push(format!("{noun} {ranks} got SIGKILL after the --grace of {grace}"));
+        }
+        if !lines.is_empty() {
+            self.tell(lines.join("\n  "));
+        }
+    }
+}
+
+/// A failure's sentence, with its detail quoted beneath.
+pub fn describe(failure: &Failure) -> String {
+    // Of a line that redraws itself, only the last drawing counts.
+    let lines = failure.detail.lines().filter_map(|line| line.trim_end().rsplit('\r').next());
+    lines.fold(failure.to_string(), |text, line| format!("{text}\n  | {line}"))
+}

@@ -1,0 +1,81 @@
+//! The seam between a command and whatever runs its job: this process, or a cluster.
+
+use std::time::Duration;
+
+use forte_api::{Cancel, Client, JobView};
+use forte_launcher::output::{Batch, Query};
+use forte_statemachine::{Command, JobId, JobSpec};
+use futures_util::{Stream, TryStreamExt};
+
+use crate::error::Result;
+
+/// Long enough that most short jobs are over before anyone asks after them.
+const QUIET_START: Duration = Duration::from_millis(300);
+
+pub trait Host {
+    /// Whether a job goes on when this process ends.
+    const OUTLIVES_CLIENT: bool;
+
+    async fn submit(&self, spec: JobSpec) -> Result<JobId>;
+
+    /// Returns once the order no longer depends on this process.
+    async fn command(&self, job: JobId, command: Command) -> Result<()>;
+
+    /// The job, once it has ended, however long any outage lasts.
+    async fn wait(&self, job: JobId) -> Result<JobView>;
+
+    fn output(&self, job: JobId, query: Query) -> impl Stream<Item = Result<Batch>>;
+
+    async fn forward_stdin(&self, job: JobId) -> Result<()>;
+
+    /// For whatever is off the quick path.
+    fn client(&self) -> &Client;
+
+    /// Whether the job may wait or restart. The answer comes when it is time to look.
+    async fn worth_narrating(&self) -> bool;
+}
+
+impl Host for Client {
+    const OUTLIVES_CLIENT: bool = true;
+
+    async fn submit(&self, spec: JobSpec) -> Result<JobId> {
+        Ok(self.submit(&spec).await?.summary.id)
+    }
+
+    async fn command(&self, job: JobId, command: Command) -> Result<()> {
+        match command {
+            Command::Cancel { signal } => self.cancel(job, &Cancel { signal, ranks: None }).await,
+            Command::CancelRanks(ranks) => {
+                self.cancel(job, &Cancel { signal: None, ranks: Some(ranks) }).await
+            }
+            Command::Signal { signal, ranks } => self.signal(job, signal, ranks).await,
+            Command::Suspend => self.suspend(job).await,
+            Command::Resume => self.resume(job).await,
+            Command::Advance(to) => self.advance(job, to).await,
+            Command::Release(gate) => self.release(job, &gate).await,
+            Command::Checkpoint { reference, .. } => self.checkpoint(job, &reference).await,
+        }?;
+        Ok(())
+    }
+
+    async fn wait(&self, job: JobId) -> Result<JobView> {
+        Ok(self.wait(job).await?)
+    }
+
+    fn output(&self, job: JobId, query: Query) -> impl Stream<Item = Result<Batch>> {
+        self.output(job, query).err_into()
+    }
+
+    async fn forward_stdin(&self, job: JobId) -> Result<()> {
+        Ok(self.forward_stdin(job).await?)
+    }
+
+    fn client(&self) -> &Client {
+        self
+    }
+
+    async fn worth_narrating(&self) -> bool {
+        tokio::time::sleep(QUIET_START).await;
+        true
+    }
+}

@@ -1,0 +1,77 @@
+//! `forte gate`: where ranks wait for each other.
+
+use std::process::ExitCode;
+
+use forte_api::{Arrive, GatePage, GateQuery};
+use forte_statemachine::{GateName, JobId, Rank, Span};
+use serde_json::json;
+
+use crate::{
+    context::{Context, all_pages},
+    error::Result,
+    jobs::gate_table,
+    registry::parse_value,
+};
+
+const EXAMPLES: &str = "\
+Examples, inside a rank:
+  forte gate wait ready --timeout 5m
+  forte gate wait addresses --data \"$(hostname)\"    prints what every rank brought";
+
+#[derive(clap::Subcommand)]
+pub enum GateCommand {
+    /// Wait until every rank of the job has come to this gate
+    ///
+    /// Exits with 1 if a missing rank has exited, and with 124 at the timeout.
+    #[command(after_help = EXAMPLES)]
+    Wait {
+        name: GateName,
+        /// Fail the gate, for every rank, if it has not opened by then
+        #[arg(long, value_name = "DURATION")]
+        timeout: Option<Span>,
+        /// JSON or text to hand every rank; all that was brought is printed, by rank
+        #[arg(long, value_name = "VALUE", allow_hyphen_values = true)]
+        data: Option<String>,
+        #[arg(long, env = "FORTE_JOB")]
+        job: JobId,
+        #[arg(long, env = "FORTE_RANK")]
+        rank: Rank,
+    },
+    /// Let a gate open that the job was told to hold
+    Release {
+        name: GateName,
+        #[arg(long, env = "FORTE_JOB")]
+        job: JobId,
+    },
+    /// List a job's gates
+    List {
+        #[arg(long, env = "FORTE_JOB")]
+        job: JobId,
+    },
+}
+
+impl GateCommand {
+    pub async fn execute(self, context: &Context) -> Result<ExitCode> {
+        let client = context.client()?;
+        match self {
+            Self::Wait { name, timeout, data, job, rank } => {
+                let data = json!(data.as_deref().map(parse_value).transpose()?);
+                let passage = client.arrive(job, &name, &Arrive { rank, timeout, data }).await?;
+                context.report(&passage, |passage| match passage.data.is_empty() {
+                    true => String::new(),
+                    false => format!("{}\n", json!(passage.data)),
+                })?;
+            }
+            Self::Release { name, job } => context.acknowledge(&client.release(job, &name).await?)?,
+            Self::List { job } => {
+                let gates = all_pages(async |after| {
+                    let page = client.gates(job, &GateQuery { after, ..Default::default() }).await?;
+                    Ok((page.gates, page.next))
+                });
+                let page = GatePage { gates: gates.await?, next: None };
+                context.report(&page, |page| gate_table(&page.gates))?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}

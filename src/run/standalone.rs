@@ -1,0 +1,132 @@
+//! A runtime for one job, in this process: a log in memory, the head and the agent.
+//!
+//! A short job is over in a few milliseconds, so nothing here starts a thread or sets a timer, and
+//! the HTTP port that ranks are told of costs nothing more until one of them calls it.
+
+use std::{future::pending, net::Ipv4Addr, process::ExitCode, time::Duration};
+
+use forte_api::{Client, JobView};
+use forte_launcher::{
+    Config, Runtime,
+    node::{self, Agent, Jobs, Nursery},
+    output::{self, Batch, Query},
+    protocol::Link,
+    resources,
+};
+use forte_registry::{
+    Registry,
+    net::{Acceptor, ClusterId, Dialer, Endpoint, Token},
+};
+use forte_statemachine::{Command, JobId, JobSpec};
+use futures_util::{Stream, TryStreamExt, future::join_all};
+use tokio::net::TcpListener;
+use uuid::Uuid;
+
+use crate::{
+    command::block_on,
+    error::{Error, Result},
+    follow::{Host, Signals},
+    mpirun::Invocation,
+};
+
+struct Standalone {
+    runtime: Runtime,
+    client: Client,
+    may_restart: bool,
+}
+
+pub fn run(invocation: &Invocation) -> Result<ExitCode> {
+    let mut nodes = Vec::new();
+    for declared in &invocation.nodes {
+        let name = &declared.host.name;
+        if !resources::is_this_host(name.as_str()) {
+            return Err(Error::RemoteHost(name.clone()));
+        }
+        // Forked first, while this process is small and has one thread.
+        let nursery = Nursery::fork().map_err(Error::io("fork"))?;
+        let machine = resources::this_machine(name.clone(), invocation.needs_hardware);
+        nodes.push((declared.describe(machine), nursery));
+    }
+    block_on(async {
+        let signals = Signals::catch()?;
+        let (host, endpoint) = Standalone::start(&invocation.spec).await?;
+        let mut agents = Vec::new();
+        for (spec, nursery) in nodes {
+            let config = node::Config { endpoints: vec![endpoint.clone()], ..node::Config::new(spec) };
+            let agent = Agent::start(config, nursery)?;
+            let (ours, theirs) = Link::pair();
+            host.runtime.accept_agent(ours);
+            agent.link(theirs);
+            agents.push(agent);
+        }
+        host.wait_for_nodes(agents.len()).await;
+        let status = super::attend(&host, invocation, signals).await;
+        join_all(agents.into_iter().map(|agent| agent.stop(Jobs::End))).await;
+        status
+    })
+}
+
+impl Standalone {
+    async fn start(spec: &JobSpec) -> Result<(Self, Endpoint)> {
+        let failed = || Error::io("listen on loopback");
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(failed())?;
+        let endpoint = Endpoint::of(listener.local_addr().map_err(failed())?, false);
+        let token = Token::generate();
+        let runtime = Runtime::start(Registry::in_memory(), Config::new(token.clone()));
+        let acceptor = Acceptor::new(ClusterId::generate(), token.clone());
+        tokio::spawn(forte_api::serve(listener, acceptor, runtime.clone(), pending()));
+
+        let client = Client::new([endpoint.clone()], Dialer::new(token));
+        let may_restart = spec.recovery.max_restarts > 0
+            || spec.apps.iter().any(|app| app.restart != Default::default());
+        Ok((Self { runtime, client, may_restart }, endpoint))
+    }
+
+    async fn wait_for_nodes(&self, count: usize) {
+        let mut changes = self.runtime.registry().changes();
+        while self.runtime.view(|state| state.nodes().count()) < count
+            && changes.changed().await.is_ok()
+        {}
+    }
+}
+
+impl Host for Standalone {
+    const OUTLIVES_CLIENT: bool = false;
+
+    async fn submit(&self, spec: JobSpec) -> Result<JobId> {
+        Ok(self.runtime.submit(Uuid::new_v4(), spec).await?)
+    }
+
+    async fn command(&self, job: JobId, command: Command) -> Result<()> {
+        let stops_this_process = command == Command::Suspend;
+        self.runtime.command(Uuid::new_v4(), job, command).await?;
+        if stops_this_process {
+            // Head and agent are about to stop too, and must pass the order on first. Each pause
+            // gives every task a turn, however busy the machine is.
+            for _ in 0..16 {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn wait(&self, job: JobId) -> Result<JobView> {
+        Ok(self.runtime.until(job, |job| job.ended.map(|_| JobView::of(job))).await?)
+    }
+
+    fn output(&self, job: JobId, query: Query) -> impl Stream<Item = Result<Batch>> {
+        output::read(self.runtime.clone(), job, query).err_into()
+    }
+
+    async fn forward_stdin(&self, job: JobId) -> Result<()> {
+        Ok(output::forward_stdin(self.runtime.clone(), job).await?)
+    }
+
+    fn client(&self) -> &Client {
+        &self.client
+    }
+
+    async fn worth_narrating(&self) -> bool {
+        self.may_restart
+    }
+}
