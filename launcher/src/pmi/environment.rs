@@ -1,6 +1,8 @@
 //! The variables through which an MPI library finds its server.
 
 mod library;
+#[cfg(test)]
+mod tests;
 mod tuning;
 
 use std::{
@@ -50,12 +52,18 @@ pub fn is_stale(name: &OsStr) -> bool {
 
 /// Whether this machine may have InfiniBand, RoCE, Omni-Path, EFA, Slingshot or a like fabric.
 pub fn has_fabric() -> bool {
-    let has_devices = |class: &str| {
-        fs::read_dir(Path::new("/sys/class").join(class)).is_ok_and(|mut it| it.next().is_some())
-    };
     // Every machine has a loopback device, so without one we cannot see its hardware at all.
     !Path::new("/sys/class/net/lo").exists()
         || ["infiniband", "cxi", "gni", "bxi"].into_iter().any(has_devices)
+}
+
+fn has_accelerator() -> bool {
+    ["accel", "kfd"].into_iter().any(has_devices)
+        || ["/dev/nvidiactl", "/dev/dri/renderD128"].iter().any(|it| Path::new(it).exists())
+}
+
+fn has_devices(class: &str) -> bool {
+    fs::read_dir(Path::new("/sys/class").join(class)).is_ok_and(|mut it| it.next().is_some())
 }
 
 /// What MPI is told about the machine that it runs on.
@@ -118,6 +126,8 @@ impl Environment {
             // Without these, Open MPI 4 takes itself for a singleton, or prefers a batch system.
             ("OMPI_MCA_schizo", "ompi"),
             ("PMIX_ID", "forte"),
+            // Binding is ours to do, so it need not study the hardware to see if it should.
+            ("OMPI_MCA_orte_bound_at_launch", "1"),
         ]
         .map(|(name, value)| (name.into(), value.into()))
         .into();
@@ -138,7 +148,7 @@ impl Environment {
         }
         let needed = settings.take();
         if world.tune {
-            settings.remedy_delays(world.fabric);
+            settings.remedy_delays(world.fabric, self.machine.crowded);
         }
         let tuned = settings.take();
         for remedy in &tuned {

@@ -4,10 +4,11 @@ use std::{
     collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
+    process::Command,
     sync::Mutex,
 };
 
-use super::{Drive, command};
+use super::{Drive, Site, command};
 
 /// An installed MPI library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,17 +17,41 @@ pub enum Mpi {
     OpenMpi,
     /// Debian's MPICH.
     Mpich,
+    /// conda-forge's Open MPI 5.
+    OpenMpi5,
+    /// conda-forge's MPICH 5.
+    Mpich5,
 }
 
 impl Mpi {
     /// Both of Debian's libraries.
     pub const DEBIAN: [Self; 2] = [Self::OpenMpi, Self::Mpich];
 
-    fn compiler(self) -> PathBuf {
+    /// Where it is installed. `scripts/test` creates conda-forge's.
+    pub fn prefix(self) -> PathBuf {
+        let default = || Path::new(env!("CARGO_MANIFEST_DIR")).join("target/environments");
+        let environments = std::env::var_os("TEST_ENVIRONMENTS").map_or_else(default, Into::into);
         match self {
-            Self::OpenMpi => "mpicc.openmpi".into(),
-            Self::Mpich => "mpicc.mpich".into(),
+            Self::OpenMpi | Self::Mpich => "/usr".into(),
+            Self::OpenMpi5 => environments.join("openmpi5"),
+            Self::Mpich5 => environments.join("mpich5"),
         }
+    }
+
+    fn compiler(self) -> Command {
+        let prefix = self.prefix();
+        let mut compiler = command(prefix.join(match self {
+            Self::OpenMpi => "bin/mpicc.openmpi",
+            Self::Mpich => "bin/mpicc.mpich",
+            Self::OpenMpi5 | Self::Mpich5 => "bin/mpicc",
+        }));
+        if self == Self::Mpich5 {
+            compiler.arg(format!("-Wl,-rpath,{}/lib", prefix.display()));
+        }
+        compiler
+            .envs([("OMPI_CC", "gcc"), ("MPICH_CC", "gcc")])
+            .args(["-Wall", "-Wextra", "-Werror"]);
+        compiler
     }
 
     /// `mpi_check [EXPECTED_SIZE [EXPECTED_NODES]]`, which prints `ok size=N sum=S nodes=K`.
@@ -45,10 +70,27 @@ impl Mpi {
             // Renamed into place, since another test process may be running the last build.
             let draft = program.with_extension(std::process::id().to_string());
             fs::create_dir_all(&dir).unwrap();
-            command(self.compiler()).arg(&source).arg("-o").arg(&draft).finish().ok();
+            self.compiler().arg(&source).arg("-o").arg(&draft).finish().ok();
             fs::rename(draft, &program).unwrap();
             built.insert(program.clone());
         }
         program
+    }
+}
+
+/// Keeps the traffic of every MPI library on loopback.
+pub const ON_LOOPBACK: [(&str, &str); 4] = [
+    ("OMPI_MCA_btl_tcp_if_include", "lo"),
+    ("OMPI_MCA_oob_tcp_if_include", "lo"),
+    ("UCX_NET_DEVICES", "lo"),
+    ("FI_TCP_IFACE", "lo"),
+];
+
+impl Site {
+    /// `forte run` with these arguments, for a job that uses MPI.
+    pub fn run_mpi(&self, arguments: &str) -> Command {
+        let mut command = self.forte(&format!("run --oversubscribe {arguments}"));
+        command.envs(ON_LOOPBACK);
+        command
     }
 }

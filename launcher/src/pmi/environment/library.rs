@@ -1,8 +1,10 @@
 //! Finds the MPI library that a program will load, as the dynamic loader would. See ld.so(8).
 
 use std::{
+    collections::BTreeSet,
     env,
     fs::{self, File},
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
@@ -68,32 +70,66 @@ fn in_loader_cache(name: &str) -> Option<PathBuf> {
     paths.next().filter(|_| paths.next().is_none()).map(Into::into)
 }
 
-/// The parts of MPI that a program loads before its `main`.
+/// The extension module through which a Python interpreter would load MPI, if it has just one.
+fn mpi4py_of(interpreter: &Path, inherited: Inherited) -> Option<PathBuf> {
+    let entries = |directory: PathBuf, prefix: &'static str| {
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        let named =
+            entries.filter(move |it| it.file_name().as_bytes().starts_with(prefix.as_bytes()));
+        named.map(|entry| entry.path())
+    };
+    let prefix = interpreter.parent()?.parent()?;
+    let user = inherited("HOME").map(|home| Path::new(&home).join(".local"));
+    let prefixes = [prefix.to_owned(), prefix.join("local")].into_iter().chain(user);
+    let versions = prefixes.flat_map(|prefix| entries(prefix.join("lib"), "python3"));
+    let installed = versions.flat_map(|it| [it.join("site-packages"), it.join("dist-packages")]);
+    let listed = inherited("PYTHONPATH");
+    let packages = listed.iter().flat_map(env::split_paths).chain(installed);
+    let modules: BTreeSet<_> = packages
+        .flat_map(|packages| entries(packages.join("mpi4py"), "MPI."))
+        .filter(|path| path.extension() == Some("so".as_ref()))
+        .filter_map(|path| fs::canonicalize(path).ok())
+        .collect();
+    modules.first().filter(|_| modules.len() == 1).cloned()
+}
+
+/// The parts of MPI that a program will load.
 #[derive(Debug, Default)]
-pub(super) struct Libraries(Vec<(String, PathBuf)>);
+pub(super) struct Libraries {
+    found: Vec<(String, PathBuf)>,
+    /// They load when an interpreter asks for them, not before `main`.
+    pub interpreted: bool,
+    /// The program has its own use for hwloc.
+    pub uses_hwloc: bool,
+}
 
 impl Libraries {
-    /// For a program that does not name MPI itself, this reads only the program's headers.
+    /// For a program that has nothing to do with MPI, this reads only the program's headers.
     pub fn of(program: &Path, inherited: Inherited) -> Self {
         const FOLLOWED: [&str; 4] = ["libmpi", "libopen-pal", "libucp.", "libucs."];
-        let mut found = Self::default();
-        let mut unread = vec![program.to_owned()];
-        while let Some(object) = unread.pop().and_then(|path| Object::read(&path)) {
+        let interpreted =
+            program.file_name().is_some_and(|it| it.as_bytes().starts_with(b"python"));
+        let first = if interpreted { mpi4py_of(program, inherited) } else { Some(program.into()) };
+        let mut unread = Vec::from_iter(first.and_then(|path| Object::read(&path)));
+        let uses_hwloc =
+            unread.iter().flat_map(|it| &it.needed).any(|it| it.starts_with("libhwloc"));
+        let mut libraries = Self { found: Vec::new(), interpreted, uses_hwloc };
+        while let Some(object) = unread.pop() {
             for name in &object.needed {
                 if FOLLOWED.iter().any(|prefix| name.starts_with(prefix))
-                    && found.named(name).is_none()
+                    && libraries.named(name).is_none()
                     && let Some(path) = object.locate(name, inherited)
                 {
-                    found.0.push((name.clone(), path.clone()));
-                    unread.push(path);
+                    unread.extend(Object::read(&path));
+                    libraries.found.push((name.clone(), path));
                 }
             }
         }
-        found
+        libraries
     }
 
     /// The library whose name starts with `prefix`.
     pub fn named(&self, prefix: &str) -> Option<&Path> {
-        self.0.iter().find(|(name, _)| name.starts_with(prefix)).map(|(_, path)| &**path)
+        self.found.iter().find(|(name, _)| name.starts_with(prefix)).map(|(_, path)| &**path)
     }
 }

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Inherited, library::Libraries};
+use super::{Inherited, has_accelerator, library::Libraries};
 
 const PARAMETER_FILE: &str = "openmpi-mca-params.conf";
 
@@ -25,6 +25,15 @@ const FABRIC_TRANSPORTS: [(&str, &[&str]); 2] =
 
 /// UCX waits this long after patching each libc function, in case another thread is inside it.
 const UCX_GRACE: &str = "BISTRO_GRACE_DURATION";
+
+const WITHOUT_DEVICES: [(&str, &str); 2] = [
+    ("HWLOC_COMPONENTS", "-linuxio,-pci"),
+    ("HWLOC_PLUGINS_BLACKLIST", "hwloc_gl,hwloc_opencl,hwloc_pci,hwloc_xml_libxml"),
+];
+
+/// Variables that choose where hwloc looks, which `HWLOC_COMPONENTS` would overrule.
+const HWLOC_SOURCES: [&str; 4] =
+    ["HWLOC_XMLFILE", "HWLOC_SYNTHETIC", "HWLOC_FSROOT", "HWLOC_CPUID_PATH"];
 
 type Parameters = HashMap<String, String>;
 
@@ -113,20 +122,32 @@ impl<'a> Settings<'a> {
         }
     }
 
-    pub fn remedy_delays(&mut self, fabric: bool) {
+    pub fn remedy_delays(&mut self, fabric: bool, crowded: bool) {
         if !fabric {
             self.skip_fabric_transports();
         }
-        // No other thread exists before `main`. A UCX without the setting would warn about it.
-        let knows_setting =
-            |ucs: Vec<u8>| memchr::memmem::find(&ucs, UCX_GRACE.as_bytes()).is_some();
-        if self
-            .libraries
-            .named("libucs.")
-            .and_then(|it| fs::read(it).ok())
-            .is_some_and(knows_setting)
-        {
+        if crowded && self.libraries.named("libmpi").is_some() {
+            self.offer("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1");
+        }
+        // An interpreter may have threads by the time it loads MPI, and may load anything else.
+        if self.libraries.interpreted || self.libraries.named("libmpi").is_none() {
+            return;
+        }
+        if !fabric && !self.libraries.uses_hwloc && !has_accelerator() {
+            self.skip_device_discovery();
+        }
+        // A UCX without the setting would warn about it.
+        let ucs = self.libraries.named("libucs.").and_then(|path| fs::read(path).ok());
+        if ucs.is_some_and(|ucs| memchr::memmem::find(&ucs, UCX_GRACE.as_bytes()).is_some()) {
             self.offer(&format!("UCX_MEM_{UCX_GRACE}"), "0");
+        }
+    }
+
+    /// MPI has hwloc list I/O devices only to find the nearest fabric adapter or GPU.
+    fn skip_device_discovery(&mut self) {
+        let mut names = WITHOUT_DEVICES.iter().map(|(name, _)| name).chain(&HWLOC_SOURCES);
+        if names.all(|name| (self.inherited)(name).is_none()) {
+            WITHOUT_DEVICES.iter().for_each(|(name, value)| self.offer(name, value));
         }
     }
 

@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 
 use forte_statemachine::{
     App, Ending, GateName, GateState, Io, Job, JobSpec, OsText, Stdin,
-    placement::{AppPlan, Host, InputError, MapBy, Policy, PolicyError, hostlist},
+    placement::{AppPlan, Host, InputError, Plan, Policy, PolicyError, hostlist},
 };
 
 use super::Caller;
 use crate::{
     Error,
     pmi::message::{Failure, Program, Spawn},
+    resources::{ResourceError, read_hostfile},
 };
 
 /// An info key that cannot be followed.
@@ -19,9 +20,11 @@ enum InfoError {
     #[error(transparent)]
     Hosts(#[from] InputError),
     #[error(transparent)]
+    Hostfile(#[from] ResourceError),
+    #[error(transparent)]
     Policy(#[from] PolicyError),
-    #[error("{0:?} is not a number of ranks for each resource; write 2:node or 1:package")]
-    PerResource(String),
+    #[error("a child job cannot be mapped with NOLOCAL or FILE; give it a `host` key instead")]
+    Modifier,
 }
 
 impl Caller {
@@ -51,11 +54,17 @@ impl Caller {
     }
 }
 
-/// The runtime gives the child its parent's plan, and starts mapping it at the parent's bookmark.
 fn child_of(parent: &JobSpec, spawn: Spawn) -> Result<JobSpec, InfoError> {
-    let apps = spawn.programs.into_iter().map(|program| app(parent, spawn.app, program));
+    let mut plan = Plan::default();
+    let apps = spawn.programs.into_iter().map(|it| app(parent, spawn.app, it, &mut plan));
+    let apps = apps.collect::<Result<_, _>>()?;
+    // The runtime gives the parent's whole plan to a child that has none of its own.
+    if plan != Plan::default() {
+        (plan.hosts, plan.exclude) = (parent.plan.hosts.clone(), parent.plan.exclude.clone());
+    }
     Ok(JobSpec {
-        apps: apps.collect::<Result<_, _>>()?,
+        apps,
+        plan,
         env: parent.env.clone(),
         cwd: parent.cwd.clone(),
         ending: Ending { timeout: None, ..parent.ending.clone() },
@@ -67,7 +76,12 @@ fn child_of(parent: &JobSpec, spawn: Spawn) -> Result<JobSpec, InfoError> {
     })
 }
 
-fn app(parent: &JobSpec, spawner: u32, program: Program) -> Result<App, InfoError> {
+fn app(
+    parent: &JobSpec,
+    spawner: u32,
+    program: Program,
+    plan: &mut Plan,
+) -> Result<App, InfoError> {
     let Program { argv, procs, env, info } = program;
     let text = |key: &str| info.get(key).map(|value| value.to_string_lossy());
     let spawner = parent.apps.get(spawner as usize);
@@ -78,20 +92,30 @@ fn app(parent: &JobSpec, spawner: u32, program: Program) -> Result<App, InfoErro
     for list in ["host", "hosts", "add-host"].into_iter().filter_map(text) {
         nodes.extend(hostlist::entries(&list, None)?);
     }
+    for path in ["hostfile", "add-hostfile"].into_iter().filter_map(|key| info.get(key)) {
+        nodes.extend(read_hostfile(&resolve(path))?);
+    }
     let hosts: Vec<Host> = nodes.into_iter().map(|node| node.host).collect();
 
     let mut policy = Policy {
         mapper: text("mapper").map(|text| text.parse()).transpose()?,
-        map_by: text("map_by").map(|text| text.parse()).transpose()?,
         rank_by: text("rank_by").map(|text| text.parse()).transpose()?,
-        bind_to: text("bind_to").map(|text| text.parse()).transpose()?,
         ..Policy::default()
     };
-    if let Some(pattern) = text("ppr") {
-        let invalid = || InfoError::PerResource(pattern.to_string());
-        let (count, resource) = pattern.split_once(':').ok_or_else(invalid)?;
-        policy.per_resource = Some(count.parse().map_err(|_| invalid())?);
-        policy.map_by = Some(if resource == "n" { MapBy::Node } else { resource.parse()? });
+    // Open MPI 4 writes `pernode` as `1:n`.
+    let ppr = text("ppr").map(|ppr| match ppr.strip_suffix(":n") {
+        Some(count) => format!("ppr:{count}:node"),
+        None => format!("ppr:{ppr}"),
+    });
+    if let Some(map_by) = text("map_by").as_deref().or(ppr.as_deref()) {
+        let modifiers = policy.set_map_by(map_by)?;
+        if modifiers.no_local || modifiers.file.is_some() {
+            return Err(InfoError::Modifier);
+        }
+        modifiers.apply_to(plan);
+    }
+    if let Some(bind_to) = text("bind_to") {
+        policy.set_bind_to(&bind_to)?;
     }
 
     let inherited = spawner.iter().flat_map(|app| &app.env).flat_map(|env| env.iter());

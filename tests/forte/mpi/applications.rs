@@ -1,0 +1,53 @@
+//! Programs and test suites that others wrote.
+
+use std::fs;
+
+use crate::support::*;
+
+/// Standalone, and then across the nodes of a cluster.
+fn on_one_node_and_on_three(check: impl Fn(&Site)) {
+    check(&Site::standalone());
+    check(&Site::cluster(3, 4));
+}
+
+#[test]
+#[ignore = "needs hpcc"]
+fn hpcc_passes_its_own_checks() {
+    let example = fs::read_to_string("/usr/share/doc/hpcc/examples/_hpccinf.txt").unwrap();
+    on_one_node_and_on_three(|site| {
+        site.write("hpccinf.txt", example.replace("1000         Ns", "200          Ns"));
+        site.run_mpi("-n 4 --map-by node hpcc").finish().ok();
+        assert!(site.read("hpccoutf.txt").contains("\nSuccess=1\n"));
+    });
+}
+
+#[test]
+#[ignore = "needs LAMMPS"]
+fn lammps_computes_what_it_does_under_mpirun() {
+    const MELT: &str = "lmp -log none -in /usr/share/lammps/examples/melt/in.melt";
+    let thermodynamics = |output: Finished| {
+        let table = output.stdout.lines().skip_while(|line| !line.trim_start().starts_with("Step"));
+        table.take_while(|line| !line.starts_with("Loop")).map(str::to_owned).collect::<Vec<_>>()
+    };
+    let site = Site::standalone();
+    let mut mpirun = site.command("mpirun.openmpi");
+    mpirun.args(["--allow-run-as-root", "--oversubscribe", "-n", "3"]).args(MELT.split(' '));
+    let expected = thermodynamics(mpirun.envs(ON_LOOPBACK).finish().ok());
+    assert_eq!(expected.len(), 7);
+    on_one_node_and_on_three(|site| {
+        let done = site.run_mpi(&format!("-n 3 --map-by node {MELT}")).finish().ok();
+        assert!(done.stdout.contains("on 3 procs"));
+        assert_eq!(thermodynamics(done), expected);
+    });
+}
+
+#[test]
+#[ignore = "needs mpi4py"]
+fn mpi4py_greets_from_every_rank() {
+    on_one_node_and_on_three(|site| {
+        let hello = "-n 3 --map-by node /usr/bin/python3 -m mpi4py.bench helloworld";
+        let done = site.run_mpi(hello).finish().ok();
+        let greeters: Vec<_> = done.sorted_lines().iter().map(|line| &line[19..33]).collect();
+        assert_eq!(greeters, ["process 0 of 3", "process 1 of 3", "process 2 of 3"]);
+    });
+}

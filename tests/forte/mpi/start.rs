@@ -1,0 +1,88 @@
+//! A world forms, and ends cleanly however its ranks do.
+
+use std::{collections::BTreeSet, fs, path::Path};
+
+use rustix::process::Signal;
+
+use super::scenario;
+use crate::support::*;
+
+fn check(site: &Site, mpi: Mpi, options: &str, size: u32, nodes: u32) {
+    let mut run = site.run_mpi(&format!("-n {size} {options}"));
+    let done = run.arg(mpi.check()).args([size, nodes].map(|it| it.to_string())).finish().ok();
+    let sum = size * (size + 1) / 2;
+    assert_eq!(done.stdout, format!("ok size={size} sum={sum} nodes={nodes}\n"));
+    assert_eq!(done.stderr, "");
+}
+
+pub fn one_world_forms_standalone(mpi: Mpi) {
+    let site = Site::standalone();
+    for size in [1, 2, 8] {
+        check(&site, mpi, "", size, 1);
+    }
+    assert_eq!(fs::read_dir(site.path("tmp")).unwrap().count(), 0);
+}
+
+pub fn one_world_forms_across_nodes(mpi: Mpi) {
+    let site = Site::cluster(3, 4);
+    for (size, nodes) in [(1, 1), (2, 2), (8, 3)] {
+        check(&site, mpi, "--map-by node", size, nodes);
+    }
+    check(&site, mpi, "", 5, 2);
+}
+
+/// The leader dies while the ranks wait at their first fence, with their addresses in its memory.
+pub fn start_up_survives_the_loss_of_the_leader(mpi: Mpi) {
+    let site = Site::cluster(2, 2);
+    let run = site.run_mpi("-n 4 --hold fence.1").arg(mpi.check()).args(["4", "2"]).start();
+    wait_until("every rank to reach the fence", || {
+        let gates = site.forte("gate list 1 --json").finish();
+        let held = |gate: &serde_json::Value| gate["name"] == "fence.1" && gate["arrived"] == 4;
+        gates.status == 0 && gates.json()["gates"].as_array().unwrap().iter().any(held)
+    });
+    site.kill_leader();
+    site.forte("gate release fence.1 --job 1").finish().ok();
+    assert_eq!(run.finish().ok().stdout, "ok size=4 sum=10 nodes=2\n");
+}
+
+pub fn ranks_know_their_program_and_the_universe(mpi: Mpi) {
+    let site = Site::cluster(2, 3);
+    let mut run = scenario(&site, mpi, "-n 2", "attributes : -n 1");
+    let done = run.arg(mpi.build("tests/data/mpi_scenarios.c")).arg("attributes").finish().ok();
+    let expected = ["0: app 0, universe 6", "1: app 0, universe 6", "2: app 1, universe 6"];
+    assert_eq!(done.sorted_lines(), expected);
+}
+
+pub fn an_abort_ends_the_job_with_its_code(mpi: Mpi) {
+    everywhere(|site| {
+        let done = scenario(site, mpi, "-n 2 --map-by node", "abort").finish();
+        done.exits(7).says("rank 1").says("called MPI_Abort with code 7");
+    });
+}
+
+pub fn a_rank_that_exits_without_finalizing_fails_the_job(mpi: Mpi) {
+    let done = scenario(&Site::standalone(), mpi, "-n 2", "desert").finish();
+    done.exits(1).says("rank 1").says("exited without calling MPI_Finalize");
+}
+
+pub fn no_shared_memory_file_outlives_a_killed_job(mpi: Mpi) {
+    let mapped_by = |pid: u32| {
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+        let paths = maps.lines().filter_map(|line| line.split_whitespace().nth(5));
+        paths.filter(|path| path.starts_with("/dev/shm/")).map(str::to_owned).collect::<Vec<_>>()
+    };
+    for (site, victim) in
+        [(Site::standalone(), "rank"), (Site::standalone(), "forte"), (Site::cluster(2, 2), "rank")]
+    {
+        let run = scenario(&site, mpi, "-n 3", "pause").start();
+        let said = run.wait_for_stdout("\n", 3);
+        let pids: Vec<u32> = said.split_whitespace().filter_map(|it| it.parse().ok()).collect();
+        let files: BTreeSet<_> = pids.iter().flat_map(|&pid| mapped_by(pid)).collect();
+        assert!(!files.is_empty(), "the ranks share no memory");
+
+        signal(if victim == "rank" { pids[0] } else { run.pid() }, Signal::KILL);
+        assert_ne!(run.finish().status, 0);
+        let gone = || files.iter().all(|file| !Path::new(file).exists());
+        wait_until(&format!("{files:?} to be removed"), gone);
+    }
+}
