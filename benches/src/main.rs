@@ -6,6 +6,7 @@
 pub mod etcd;
 pub mod harness;
 mod launch;
+mod mpi;
 #[cfg(feature = "etcd")]
 mod registry;
 mod scale;
@@ -23,6 +24,11 @@ type Comparison = fn(&Bench) -> Result<()>;
 const COMPARISONS: &[(&str, Comparison)] = &[
     // In the order in which `all` runs them.
     ("launch", launch::compare),
+    ("open-mpi-4", |bench| mpi::OPEN_MPI_4.start_up(bench)),
+    ("open-mpi-5", |bench| mpi::OPEN_MPI_5.start_up(bench)),
+    ("mpich-4", |bench| mpi::MPICH_4.start_up(bench)),
+    ("mpich-5", |bench| mpi::MPICH_5.start_up(bench)),
+    ("mpi-running", mpi::running_speed),
     #[cfg(feature = "etcd")]
     ("keys", registry::keys),
     #[cfg(feature = "etcd")]

@@ -36,7 +36,7 @@ pub fn start_up_survives_the_loss_of_the_leader(mpi: Mpi) {
     let site = Site::cluster(2, 2);
     let run = site.run_mpi("-n 4 --hold fence.1").arg(mpi.check()).args(["4", "2"]).start();
     wait_until("every rank to reach the fence", || {
-        let gates = site.forte("gate list 1 --json").finish();
+        let gates = site.forte("gate list --job 1 --json").finish();
         let held = |gate: &serde_json::Value| gate["name"] == "fence.1" && gate["arrived"] == 4;
         gates.status == 0 && gates.json()["gates"].as_array().unwrap().iter().any(held)
     });
