@@ -53,6 +53,8 @@ pub enum Notice {
         /// Its message, which may be empty.
         message: String,
     },
+    /// Something to say on a rank's stderr, for which its protocol has no room.
+    Remark(Rank, String),
     /// A file or tree to delete when the job ends. Dropping the server deletes it too.
     Cleanup(PathBuf),
     /// A message for the leader's hub.

@@ -156,6 +156,13 @@ int main(int argc, char **argv)
     if (!strcmp(scenario, "attributes")) {
         printf("%d: app %d, universe %d\n", rank, attribute(MPI_APPNUM),
                attribute(MPI_UNIVERSE_SIZE));
+#ifdef OPEN_MPI
+    } else if (!strcmp(scenario, "socket")) {
+        MPI_Comm socket;
+        MPI_Comm_split_type(MPI_COMM_WORLD, OMPI_COMM_TYPE_SOCKET, 0, MPI_INFO_NULL, &socket);
+        printf("%d on this socket\n", count_members(socket));
+        MPI_Comm_free(&socket);
+#endif
     } else if (!strcmp(scenario, "abort")) {
         if (rank == size - 1)
             MPI_Abort(MPI_COMM_WORLD, 7);

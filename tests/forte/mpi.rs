@@ -38,6 +38,7 @@ macro_rules! suite {
 }
 
 suite!(open_mpi, OpenMpi, "needs Open MPI":
+    start::bound_ranks_know_what_hardware_they_share,
     dynamic::spawned_programs_form_a_child_job,
     dynamic::children_go_on_from_the_bookmark_unless_given_hosts,
     dynamic::a_spawn_that_cannot_start_is_an_error,
@@ -49,6 +50,7 @@ suite!(mpich, Mpich, "needs MPICH": dynamic::sessions_form_groups_without_a_worl
 
 mod conda {
     suite!(open_mpi, OpenMpi5, "needs conda-forge's Open MPI":
+        start::bound_ranks_know_what_hardware_they_share,
         dynamic::spawned_programs_form_a_child_job,
         dynamic::children_go_on_from_the_bookmark_unless_given_hosts,
         dynamic::a_spawn_that_cannot_start_is_an_error,

@@ -1,6 +1,7 @@
 //! The variables through which an MPI library finds its server.
 
 mod library;
+mod locality;
 #[cfg(test)]
 mod tests;
 mod tuning;
@@ -16,6 +17,7 @@ use std::{
 use forte_statemachine::placement::NodeShare;
 use uuid::Uuid;
 
+pub(super) use self::locality::{Locality, localities};
 use self::tuning::Settings;
 use super::world::View;
 

@@ -81,8 +81,9 @@ pub(super) struct Exchange<T> {
     /// Those who wait at each fence that is still shut.
     fences: BTreeMap<u32, Vec<T>>,
     fences_open: u32,
-    calls: HashMap<Uuid, (Call, T)>,
+    calls: HashMap<Uuid, (Call, Rank, T)>,
     exited: RankSet,
+    exits_unsent: bool,
     out: Outbox<T>,
 }
 
@@ -98,6 +99,7 @@ impl<T> Exchange<T> {
             fences_open: 0,
             calls: HashMap::new(),
             exited: RankSet::new(),
+            exits_unsent: false,
             out: Outbox::default(),
         }
     }
@@ -144,7 +146,7 @@ impl<T> Exchange<T> {
             Operation::Call(call) => {
                 let id = Uuid::new_v4();
                 self.out.send(ToHub::Call(id, call.clone()));
-                self.calls.insert(id, (call, ticket));
+                self.calls.insert(id, (call, rank, ticket));
             }
         }
     }
@@ -177,14 +179,6 @@ impl<T> Exchange<T> {
     fn start_sharing(&mut self) {
         if !self.store.is_shared() {
             self.store.share_all(&mut self.out);
-            self.report_exits();
-        }
-    }
-
-    fn report_exits(&mut self) {
-        if self.store.is_shared() && !self.exited.is_empty() {
-            self.store.flush(&mut self.out);
-            self.out.send(ToHub::Exited(self.exited.clone()));
         }
     }
 
@@ -204,7 +198,7 @@ impl<T> Exchange<T> {
         self.exited.insert(rank);
         self.store.give_up_on(rank, &mut self.out);
         self.meetings.review(&self.exited, &mut self.out);
-        self.report_exits();
+        self.exits_unsent = !self.exited.is_empty();
     }
 
     pub fn deliver(&mut self, message: FromHub) {
@@ -218,8 +212,11 @@ impl<T> Exchange<T> {
                 if let Ok(Answer::Job(view)) = &answer {
                     self.others.insert(view.world.run, view.clone());
                 }
-                let ticket = self.calls.remove(&id).map(|(_, ticket)| ticket);
-                self.out.settle(ticket, &answer.map(Outcome::Answer));
+                let Some((_, rank, ticket)) = self.calls.remove(&id) else { return };
+                if let Err(failure @ Failure::NotStarted(_)) = &answer {
+                    self.notify(Notice::Remark(rank, failure.to_string()));
+                }
+                self.out.settle([ticket], &answer.map(Outcome::Answer));
             }
         }
     }
@@ -228,8 +225,8 @@ impl<T> Exchange<T> {
     pub fn resend(&mut self) {
         self.store.resend(&mut self.out);
         self.meetings.resend(&mut self.out);
-        self.report_exits();
-        for (&id, (call, _)) in &self.calls {
+        self.exits_unsent = !self.exited.is_empty();
+        for (&id, (call, ..)) in &self.calls {
             self.out.send(ToHub::Call(id, call.clone()));
         }
     }
@@ -240,6 +237,9 @@ impl<T> Exchange<T> {
 
     pub fn take_notices(&mut self) -> Vec<Notice> {
         self.store.flush(&mut self.out);
+        if self.store.is_shared() && mem::take(&mut self.exits_unsent) {
+            self.out.send(ToHub::Exited(self.exited.clone()));
+        }
         mem::take(&mut self.out.notices)
     }
 }

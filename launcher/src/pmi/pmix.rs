@@ -31,7 +31,7 @@ pub(super) use self::{
 };
 use super::{
     Notice,
-    environment::{Machine, Variables},
+    environment::{Locality, Machine, Variables},
     exchange::{Exchange, Operation},
     message::{Call, Failure, Key, Meeting},
     service::Step,
@@ -89,6 +89,7 @@ pub(super) struct Pmix {
     offers: HashMap<Rank, Offer>,
     /// The variables that we set for the job's ranks.
     pub provided: Variables,
+    pub localities: HashMap<Rank, Locality>,
 }
 
 impl Pmix {
@@ -99,6 +100,7 @@ impl Pmix {
             job_info: HashMap::new(),
             offers: HashMap::new(),
             provided: Vec::new(),
+            localities: HashMap::new(),
         }
     }
 
@@ -219,7 +221,12 @@ impl Pmix {
         let encode = || {
             let mut out = client.writer();
             job_info::write_job(&mut out, exchange.view(), &self.machine);
-            job_info::write_surroundings(&mut out, &self.machine, &self.directory);
+            job_info::write_surroundings(
+                &mut out,
+                &self.machine,
+                &self.directory,
+                &self.localities,
+            );
             out.finish()
         };
         self.job_info.entry(client.encoding).or_insert_with(encode).clone()

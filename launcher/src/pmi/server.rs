@@ -26,7 +26,7 @@ use rustix::event::{Timespec, epoll};
 use self::socket::{Closed, Socket};
 use super::{
     Downstream, Notice, World,
-    environment::{Environment, Machine},
+    environment::{Environment, Machine, localities},
     service::{ConnectionId, Service},
     world::View,
 };
@@ -54,8 +54,8 @@ pub struct Server {
     accepted: Vec<ConnectionId>,
     service: Service,
     environment: Environment,
-    /// Directories to make for the first PMIx client.
-    unmade: Vec<PathBuf>,
+    /// What [`prepare`](Self::prepare) needs, until it has run.
+    unprepared: Option<(NodeShare, PathBuf)>,
     litter: BTreeSet<PathBuf>,
 }
 
@@ -88,11 +88,7 @@ impl Server {
             attached: HashMap::new(),
             accepted: Vec::new(),
             service: Service::new(view, machine, directory.to_owned()),
-            unmade: [directory]
-                .into_iter()
-                .chain(environment.shared_memory())
-                .map(Into::into)
-                .collect(),
+            unprepared: Some((share.clone(), directory.to_owned())),
             environment,
             litter: BTreeSet::new(),
         })
@@ -207,15 +203,23 @@ impl Server {
         {
             return Ok(());
         }
-        for directory in std::mem::take(&mut self.unmade) {
-            DirBuilder::new().mode(0o700).create(&directory).map_err(|error| {
-                io::Error::new(error.kind(), format!("{}: {error}", directory.display()))
-            })?;
-            self.service.exchange.notify(Notice::Cleanup(directory));
-        }
+        self.prepare()?;
         stream.set_nodelay(true)?;
         let id = self.open(stream.into(), None)?;
         self.accepted.push(id);
+        Ok(())
+    }
+
+    /// Does, for the first PMIx client, the work that other jobs are spared.
+    fn prepare(&mut self) -> io::Result<()> {
+        let Some((share, directory)) = self.unprepared.take() else { return Ok(()) };
+        self.service.pmix.localities = localities(&share);
+        for directory in [&*directory].into_iter().chain(self.environment.shared_memory()) {
+            DirBuilder::new().mode(0o700).create(directory).map_err(|error| {
+                io::Error::new(error.kind(), format!("{}: {error}", directory.display()))
+            })?;
+            self.service.exchange.notify(Notice::Cleanup(directory.to_owned()));
+        }
         Ok(())
     }
 

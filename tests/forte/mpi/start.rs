@@ -53,6 +53,11 @@ pub fn ranks_know_their_program_and_the_universe(mpi: Mpi) {
     assert_eq!(done.sorted_lines(), expected);
 }
 
+pub fn bound_ranks_know_what_hardware_they_share(mpi: Mpi) {
+    let done = scenario(&Site::standalone(), mpi, "-n 2 --cpu-list 0", "socket").finish().ok();
+    assert_eq!(done.stdout, "2 on this socket\n".repeat(2));
+}
+
 pub fn an_abort_ends_the_job_with_its_code(mpi: Mpi) {
     everywhere(|site| {
         let done = scenario(site, mpi, "-n 2 --map-by node", "abort").finish();

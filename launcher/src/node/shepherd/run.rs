@@ -187,6 +187,7 @@ impl Run {
                     let message = if message.is_empty() { tail } else { message };
                     self.roster.aborted(Abort { rank, code, message }, now);
                 }
+                Notice::Remark(rank, text) => self.capture.say(rank, &text),
                 Notice::Cleanup(path) => self.litter.add(&path),
                 Notice::Hub(message) => self.for_hub.push(message),
             }

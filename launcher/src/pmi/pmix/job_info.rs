@@ -1,11 +1,14 @@
 //! What a PMIx client is told about a job and its ranks.
 
-use std::{os::unix::ffi::OsStrExt, path::Path};
+use std::{collections::HashMap, os::unix::ffi::OsStrExt, path::Path};
 
 use forte_statemachine::Rank;
 
 use super::codec::{Value, Writer};
-use crate::pmi::{environment::Machine, world::View};
+use crate::pmi::{
+    environment::{Locality, Machine},
+    world::View,
+};
 
 /// In a larger job, a client hears at first only of the ranks on its own node, and asks about the
 /// others as it needs to.
@@ -62,7 +65,18 @@ pub(super) fn write_hostname(out: &mut Writer, machine: &Machine) {
 }
 
 /// Writes what only the job's own ranks on this node need to know.
-pub(super) fn write_surroundings(out: &mut Writer, machine: &Machine, files: &Path) {
+pub(super) fn write_surroundings(
+    out: &mut Writer,
+    machine: &Machine,
+    files: &Path,
+    localities: &HashMap<Rank, Locality>,
+) {
+    for (rank, Locality { cpus, objects }) in localities {
+        let mut entries = out.nested();
+        entries.one().u32(rank.0).entry("pmix.locstr", &Value::text(&**objects));
+        entries.entry("pmix.cpuset", &Value::text(format!("hwloc:{cpus}")));
+        out.entry("pmix.pblob", &Value::Binary(entries.finish()));
+    }
     let files = Value::text(files.as_os_str().as_bytes());
     out.entry("pmix.tmpdir", &files)
         .entry("pmix.nsdir", &files)
