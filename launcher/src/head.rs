@@ -7,10 +7,13 @@
 
 mod agents;
 mod inbox;
-pub(crate) mod liveness;
-pub(crate) mod orders;
-pub(crate) mod schedule;
+mod ledger;
+mod liveness;
+mod orders;
+mod schedule;
 mod session;
+#[cfg(test)]
+mod simulation;
 
 use std::{
     collections::BTreeMap,
@@ -134,8 +137,7 @@ async fn propose(runtime: &Runtime, term: &Term) {
             (schedule, facts) =
                 compute(is_long, move || schedule::plan(&state, now, nodes_return)).await;
         }
-        let due = state.deadlines().take_while(|(at, _)| *at <= now).take(BATCH);
-        facts.extend(due.map(|(_, job)| Fact::DeadlinePassed(job)));
+        facts.extend(schedule::overdue(&state, now).take(BATCH));
         let wake_at = state.deadlines().map(|(at, _)| at).take(1).chain(schedule.retry_at).min();
         // A clone that is still held makes the fold copy what it changes.
         drop(state);

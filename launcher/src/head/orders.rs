@@ -1,28 +1,78 @@
-//! What to tell one node: the difference between what it should run and what it has been told.
+//! What to tell one agent: the difference between what it should run and what it has been told.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use forte_statemachine::{Directive, Job, Registration, RunId, State};
+use forte_registry::net::{Endpoint, Token};
+use forte_statemachine::{
+    Directive, Job, RankSet, Registration, RunId, Span, State, placement::NodeShare,
+};
 
-/// One thing to tell a node.
-#[derive(Debug)]
-pub enum Order<'a> {
-    Assign(&'a Job, Directive),
-    Direct(RunId, Directive),
-    Release(RunId),
-}
+use crate::{
+    pmi::World,
+    protocol::{Assignment, Lead, ToAgent},
+};
 
 /// What one agent has been told over one link, in one term.
-#[derive(Default)]
 pub struct Orders {
+    agent: Registration,
     told: BTreeMap<RunId, Directive>,
 }
 
-/// The jobs that an agent should be running. One with another epoch would start them anew.
-pub fn runs_for<'a>(state: &'a State, agent: &'a Registration) -> impl Iterator<Item = &'a Job> {
-    let name = &agent.spec.name;
-    let is_known = state.node(name.as_str()).is_some_and(|node| node.agent.epoch == agent.epoch);
-    state.runs_on(name).filter(move |_| is_known)
+impl Orders {
+    pub fn new(agent: Registration) -> Self {
+        Self { agent, told: BTreeMap::new() }
+    }
+
+    /// The claim that comes before any order.
+    pub fn lead(
+        &self,
+        state: &State,
+        term: u64,
+        endpoints: Vec<Endpoint>,
+        heartbeat: Span,
+    ) -> ToAgent {
+        let runs = runs_for(state, &self.agent).map(Job::run_id).collect();
+        ToAgent::Lead(Lead { term, runs, endpoints, heartbeat })
+    }
+
+    /// Orders that bring the agent up to date. Releases come first, to make room.
+    pub fn update(
+        &mut self,
+        state: &State,
+        equip: impl Fn(&Job) -> (Arc<World>, Token),
+    ) -> Vec<ToAgent> {
+        let (mut stale, mut orders) = (std::mem::take(&mut self.told), Vec::new());
+        let node = &self.agent.spec.name;
+        for job in runs_for(state, &self.agent) {
+            let (run, directive) = (job.run_id(), job.directive(node));
+            match stale.remove(&run) {
+                Some(told) if told == directive => {}
+                Some(_) => orders.push(ToAgent::Direct(run, directive.clone())),
+                None => {
+                    let ((world, token), first) = (equip(job), job.first_share(node).cloned());
+                    let assignment = Assignment {
+                        run,
+                        node: node.clone(),
+                        spec: state.secret_spec(job.id).unwrap_or(&job.spec).clone(),
+                        app_sizes: job
+                            .run
+                            .placement
+                            .iter()
+                            .flat_map(|it| it.app_sizes.clone())
+                            .collect(),
+                        share: first
+                            .unwrap_or_else(|| NodeShare::new(node.clone(), RankSet::default())),
+                        world,
+                        token,
+                        checkpoint: job.checkpoint.clone(),
+                    };
+                    orders.push(ToAgent::Assign(assignment.into(), directive.clone()));
+                }
+            }
+            self.told.insert(run, directive);
+        }
+        stale.into_keys().map(ToAgent::Release).chain(orders).collect()
+    }
 }
 
 /// The leases that an agent's heartbeat renews. A lost node must first join again, because the
@@ -32,21 +82,9 @@ pub fn renewals(state: &State, agent: &Registration) -> Vec<RunId> {
     leased.filter(|_| state.has_joined(agent)).map(Job::run_id).collect()
 }
 
-impl Orders {
-    /// Orders that bring the agent up to date. Releases come first, to make room.
-    pub fn update<'a>(&mut self, state: &'a State, agent: &'a Registration) -> Vec<Order<'a>> {
-        let (mut stale, mut orders) = (std::mem::take(&mut self.told), Vec::new());
-        for job in runs_for(state, agent) {
-            let (run, directive) = (job.run_id(), job.directive(&agent.spec.name));
-            match stale.remove(&run) {
-                None => orders.push(Order::Assign(job, directive.clone())),
-                Some(told) if told != directive => {
-                    orders.push(Order::Direct(run, directive.clone()))
-                }
-                Some(_) => {}
-            }
-            self.told.insert(run, directive);
-        }
-        stale.into_keys().map(Order::Release).chain(orders).collect()
-    }
+/// The jobs that an agent should be running. One with another epoch would start them anew.
+fn runs_for<'a>(state: &'a State, agent: &'a Registration) -> impl Iterator<Item = &'a Job> {
+    let name = &agent.spec.name;
+    let is_known = state.node(name.as_str()).is_some_and(|node| node.agent.epoch == agent.epoch);
+    state.runs_on(name).filter(move |_| is_known)
 }

@@ -3,12 +3,14 @@
 //! Jobs go in order of submission, and one that waits for other jobs' slots holds up all behind
 //! it, so that a large job is never starved. One that waits for a missing node holds up nobody.
 
-use std::{borrow::Cow, sync::Arc};
+use std::sync::Arc;
 
 use forte_statemachine::{
-    Fact, Job, JobSpec, Node, NodeName, NodeState, Rank, State, Time,
-    placement::{self, Candidate, NodeShare, Placement, PlacementError, Relocation, Usage},
+    Fact, Job, JobSpec, NodeState, Rank, State, Time,
+    placement::{self, Placement, PlacementError},
 };
+
+use super::ledger::{Ledger, idle_unless};
 
 /// How many jobs one pass looks at. It is run again after any progress.
 pub const LOOKAHEAD: usize = 256;
@@ -27,9 +29,15 @@ impl Schedule {
     }
 }
 
+/// The deadlines that have passed.
+pub fn overdue(state: &State, now: Time) -> impl Iterator<Item = Fact> {
+    let passed = state.deadlines().take_while(move |(at, _)| *at <= now);
+    passed.map(|(_, job)| Fact::DeadlinePassed(job))
+}
+
 /// Refuses a job that could not run even if every node were up and idle.
 pub fn admit(state: &State, spec: &JobSpec) -> Result<(), PlacementError> {
-    let nodes = Ledger::new(state, |_| Cow::Owned(Usage::default()));
+    let nodes = Ledger::new(state, |_| idle_unless(false));
     match placement::place(&spec.request(None), &nodes.candidates()) {
         Err(error) if !awaits_a_new_node(&error, state) => Err(error),
         _ => Ok(()),
@@ -47,16 +55,12 @@ pub fn plan(state: &State, now: Time, nodes_return: bool) -> (Schedule, Vec<Fact
     if jobs.peek().is_none() {
         return (schedule, Vec::new());
     }
-    let ledger = Ledger::new(state, |node| if_up(node, Cow::Borrowed(&node.usage)));
+    let ledger = Ledger::current(state);
     let mut pass =
         Pass { state, nodes_return, ledger, basis: state.allocations(), facts: Vec::new() };
     for job in jobs {
         let holds_up_the_queue = if !job.is_queued() {
-            let stranded =
-                job.run.homeless.iter().filter(|rank| pass.relocate(job, *rank).is_none());
-            if stranded.count() > 0 {
-                pass.give_up_on_lost_node(job);
-            }
+            job.run.homeless.iter().for_each(|rank| pass.relocate(job, rank));
             false
         } else if job.run.not_before > now {
             schedule.retry_at = schedule.retry_at.into_iter().chain([job.run.not_before]).min();
@@ -69,32 +73,6 @@ pub fn plan(state: &State, now: Time, nodes_return: bool) -> (Schedule, Vec<Fact
         }
     }
     (schedule, pass.facts)
-}
-
-/// Every node by name, with a usage to place against.
-struct Ledger<'a>(Vec<(&'a Node, Cow<'a, Usage>)>);
-
-impl<'a> Ledger<'a> {
-    fn new(state: &'a State, usage: impl Fn(&'a Node) -> Cow<'a, Usage>) -> Self {
-        Self(state.nodes().map(|node| (node, usage(node))).collect())
-    }
-
-    fn candidates(&self) -> Vec<Candidate<'_>> {
-        self.0.iter().map(|(node, usage)| Candidate { spec: &node.agent.spec, usage }).collect()
-    }
-
-    fn usage(&mut self, name: &NodeName) -> Option<&mut Usage> {
-        let at = self.0.binary_search_by_key(&name, |(node, _)| &node.agent.spec.name).ok()?;
-        Some(self.0[at].1.to_mut())
-    }
-
-    fn take(&mut self, share: &NodeShare) {
-        self.usage(&share.node).into_iter().for_each(|usage| usage.take(share));
-    }
-}
-
-fn if_up<'a>(node: &Node, usage: Cow<'a, Usage>) -> Cow<'a, Usage> {
-    if node.state() == NodeState::Up { usage } else { Cow::Owned(Usage::unavailable()) }
 }
 
 struct Pass<'a> {
@@ -111,13 +89,7 @@ impl<'a> Pass<'a> {
     fn place(&mut self, job: &Job) -> bool {
         let (run, state) = (job.run_id(), self.state);
         let placed = match job.spec.beside {
-            true => self.fit(
-                job,
-                &Ledger::new(state, |node| match node.lost {
-                    true => Cow::Owned(Usage::unavailable()),
-                    false => Cow::Owned(Usage::default()),
-                }),
-            ),
+            true => self.fit(job, &Ledger::new(state, |node| idle_unless(node.lost))),
             false => self.fit(job, &self.ledger),
         };
         if let Ok(placement) = placed {
@@ -163,7 +135,7 @@ impl<'a> Pass<'a> {
 
     /// The nodes that are up, once every job has ended that can end before this one starts.
     fn at_best(&self, job: &Job) -> Ledger<'a> {
-        let mut ledger = Ledger::new(self.state, |node| if_up(node, Cow::Owned(Usage::default())));
+        let mut ledger = Ledger::new(self.state, |node| idle_unless(node.state() != NodeState::Up));
         let parent = |job: &Job| self.state.job(job.spec.parent?);
         for ancestor in std::iter::successors(parent(job), |job| parent(job)) {
             ancestor.holdings().iter().for_each(|share| ledger.take(share));
@@ -187,38 +159,20 @@ impl<'a> Pass<'a> {
         })
     }
 
-    /// Finds a homeless rank a node, if one has room now.
-    fn relocate(&mut self, job: &Job, rank: Rank) -> Option<()> {
-        let restarted = job.run.restarted.get(&rank)?;
-        let held = restarted.seat.clone().or_else(|| {
-            Some(job.first_share(&restarted.node)?.only(&[rank].into_iter().collect()))
-        })?;
-        let peers = job.run.shares.iter().filter(|(_, share)| !share.live.is_empty());
-        let moved = Relocation {
-            plan: &job.spec.plan,
-            app: &job.spec.apps.get(job.app_of(rank))?.plan,
-            rank,
-            job_size: job.size(),
-            from: &restarted.node,
-            previous: restarted.left.as_ref(),
-            peers: &peers.map(|(node, _)| node.clone()).collect::<Vec<_>>(),
-            constrain: job.spec.recovery.constrain,
-        };
-        self.ledger.usage(&held.node)?.release(&held);
-        let unavailable = Usage::unavailable();
-        let mut nodes = self.ledger.candidates();
-        for node in &mut nodes {
-            if job.run.shares.get(&node.spec.name).is_some_and(|share| share.abandoned) {
-                node.usage = &unavailable;
-            }
+    /// Moves a homeless rank if a node has room now, and fails its job if none ever will.
+    fn relocate(&mut self, job: &Job, rank: Rank) {
+        let Some(restarted) = job.run.restarted.get(&rank) else { return };
+        if let Some(seat) = self.ledger.reseat(job, rank, restarted) {
+            let (run, incarnation, basis) =
+                (job.run_id(), restarted.incarnation, self.next_basis());
+            return self.facts.push(Fact::Relocated { run, basis, rank, incarnation, seat });
         }
-        let seat = placement::relocate(&moved, &nodes).ok();
-        self.ledger.take(seat.as_ref().unwrap_or(&held));
-
-        let (run, incarnation, seat) = (job.run_id(), restarted.incarnation, seat?);
-        let basis = self.next_basis();
-        self.facts.push(Fact::Relocated { run, basis, rank, incarnation, seat });
-        Some(())
+        let mut at_best =
+            Ledger::new(self.state, |node| idle_unless(node.lost && !self.nodes_return));
+        job.holdings().iter().for_each(|share| at_best.take(share));
+        if at_best.reseat(job, rank, restarted).is_none() {
+            self.refuse(job, &PlacementError::NoSpareNode(restarted.node.clone()));
+        }
     }
 
     fn delay(&mut self, job: &Job, reason: String) {

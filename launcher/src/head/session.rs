@@ -5,18 +5,18 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use forte_statemachine::{Job, RankSet, State, placement::NodeShare};
+use forte_statemachine::{Job, State};
 use tokio::sync::{mpsc, watch};
 
 use super::{
     RETRY, Term,
     agents::Session,
     liveness,
-    orders::{self, Order, Orders},
+    orders::{self, Orders},
 };
 use crate::{
     Runtime,
-    protocol::{Assignment, FromAgent, Lead, Link, ToAgent},
+    protocol::{FromAgent, Link, ToAgent},
 };
 
 pub(crate) async fn serve_agent(runtime: Runtime, link: Link<ToAgent, FromAgent>) {
@@ -120,59 +120,27 @@ async fn direct_in(runtime: &Runtime, session: &Session, term: &Term) -> Option<
     while runtime.registry().barrier().await.is_err() {
         tokio::time::sleep(RETRY).await;
     }
-    let (agent, mut orders, mut announced) = (&session.agent, Orders::default(), None);
-    let mut members = runtime.members();
+    let (mut orders, mut members) = (Orders::new(session.agent.clone()), runtime.members());
+    let heartbeat = liveness::heartbeat(runtime.config().node_timeout).into();
+    let mut announce = true;
     loop {
-        let endpoints: Vec<_> =
-            members.borrow_and_update().iter().map(|it| it.endpoint.clone()).collect();
+        let endpoints = std::mem::take(&mut announce).then(|| {
+            members.borrow_and_update().iter().map(|member| member.endpoint.clone()).collect()
+        });
         // Taken first, so that each follows the assignment of the run that it is about.
         let posted = std::mem::take(&mut *session.posted.lock());
-        let mut messages = Vec::new();
-        runtime.view(|state| {
-            if announced.as_ref() != Some(&endpoints) {
-                messages.push(ToAgent::Lead(Lead {
-                    term: term.number,
-                    runs: orders::runs_for(state, agent).map(Job::run_id).collect(),
-                    endpoints: announced.insert(endpoints).clone(),
-                    heartbeat: liveness::heartbeat(runtime.config().node_timeout).into(),
-                }));
-            }
-            messages.extend(orders.update(state, agent).into_iter().map(|order| match order {
-                Order::Assign(job, directive) => ToAgent::Assign(
-                    assignment(runtime, session, term, state, job).into(),
-                    directive,
-                ),
-                Order::Direct(run, directive) => ToAgent::Direct(run, directive),
-                Order::Release(run) => ToAgent::Release(run),
-            }));
+        let (lead, update) = runtime.view(|state| {
+            let equip = |job: &Job| (term.world(job, state), runtime.rank_token(job.run_id()));
+            let lead =
+                endpoints.map(|endpoints| orders.lead(state, term.number, endpoints, heartbeat));
+            (lead, orders.update(state, equip))
         });
-        for message in messages.into_iter().chain(posted) {
+        for message in lead.into_iter().chain(update).chain(posted) {
             session.tx.send(message).await.ok()?;
         }
         tokio::select! {
             () = session.woken.notified() => {}
-            Ok(()) = members.changed() => {}
+            Ok(()) = members.changed() => announce = true,
         }
-    }
-}
-
-fn assignment(
-    runtime: &Runtime,
-    session: &Session,
-    term: &Term,
-    state: &State,
-    job: &Job,
-) -> Assignment {
-    let node = session.agent.spec.name.clone();
-    let first = job.first_share(&node).cloned();
-    Assignment {
-        run: job.run_id(),
-        spec: state.secret_spec(job.id).unwrap_or(&job.spec).clone(),
-        app_sizes: job.run.placement.iter().flat_map(|it| it.app_sizes.clone()).collect(),
-        share: first.unwrap_or_else(|| NodeShare::new(node.clone(), RankSet::default())),
-        world: term.world(job, state),
-        token: runtime.rank_token(job.run_id()),
-        checkpoint: job.checkpoint.clone(),
-        node,
     }
 }

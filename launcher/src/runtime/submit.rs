@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use forte_statemachine::{
-    Accepted, Fact, Job, JobId, JobSpec, Rejection,
+    Accepted, Fact, Io, Job, JobId, JobSpec, Rejection, Stdin,
     placement::{Host, Plan},
 };
 use uuid::Uuid;
@@ -48,7 +48,13 @@ fn inherit(spec: &mut JobSpec, parent: &Job) {
         let once = spec.plan.hosts.iter().map(|host| Host::new(host.name.clone(), Some(1)));
         spec.plan = Plan { hosts: once.collect(), ..Plan::default() };
         spec.apps.iter_mut().for_each(|app| (app.procs, app.plan) = Default::default());
-    } else if spec.plan == Plan::default() {
+        return;
+    }
+    // The parent's reader shows the child's output too.
+    if spec.io == Io::default() {
+        spec.io = Io { stdin: Stdin::None, ..parent.spec.io.clone() };
+    }
+    if spec.plan == Plan::default() {
         // What names the parent's own ranks, or counts them, would not fit the child.
         let (sequence, rankfile) = Default::default();
         spec.plan = Plan { sequence, rankfile, ..parent.spec.plan.clone() };
