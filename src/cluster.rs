@@ -7,6 +7,8 @@
 //! DIR/node1/         an agent's settings, log and spooled output
 //! ```
 
+mod admin;
+mod backup;
 mod down;
 mod roster;
 mod start;
@@ -15,8 +17,12 @@ mod up;
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use forte_api::{ClientError, ClusterView, ServerView};
+use forte_registry::ServerId;
 
-pub use self::roster::{Cluster, Seat};
+pub use self::{
+    admin::AdminError,
+    roster::{Cluster, Seat},
+};
 use crate::{
     context::Context,
     error::{Error, OWN_FAILURE, Result, USAGE, say},
@@ -32,6 +38,8 @@ pub enum ClusterCommand {
     Status { dir: Option<PathBuf> },
     /// End every job, and stop every server and agent; the history stays in the directory
     Down { dir: Option<PathBuf> },
+    #[command(flatten)]
+    Admin(admin::AdminCommand),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -64,6 +72,7 @@ impl ClusterCommand {
     pub async fn execute(self, context: &Context) -> Result<ExitCode> {
         match self {
             Self::Up(up) => up.execute(context).await,
+            Self::Admin(command) => command.execute(context).await,
             Self::Status { dir } => {
                 status(&Context { cluster: dir.or(context.cluster.clone()), ..context.clone() }).await
             }
@@ -105,19 +114,24 @@ fn all_down(cluster: &Cluster) -> ClusterView {
     ClusterView { leader: None, term: 0, servers: servers.collect(), nodes, jobs }
 }
 
-fn describe(view: &ClusterView) -> String {
+fn server_table(all: &[ServerView], leader: Option<ServerId>) -> Table<5> {
     let mut servers = Table::new(["SERVER", "STATE", "ENDPOINT", "LAG", "PID"]);
-    for server in &view.servers {
+    for server in all {
         let state = match server {
             ServerView { up: false, .. } => "down",
             ServerView { disk_full: true, .. } => "disk-full",
             ServerView { voter: false, .. } => "learner",
-            _ if view.leader == Some(server.id) => "leader",
+            _ if leader == Some(server.id) => "leader",
             _ => "follower",
         };
         let (lag, pid) = (or_dash(server.lag), or_dash(server.pid));
         servers.row([&server.id, &state, &server.endpoint, &lag, &pid]);
     }
+    servers
+}
+
+fn describe(view: &ClusterView) -> String {
+    let servers = server_table(&view.servers, view.leader);
     let caveat = view.leader.map_or("No leader: most of the servers must be up.\n", |_| "");
     format!("{servers}{caveat}\n{}", node_table(&view.nodes))
 }

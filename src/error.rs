@@ -45,6 +45,8 @@ pub enum Error {
     #[error(transparent)]
     Cluster(#[from] ClusterError),
     #[error(transparent)]
+    Admin(#[from] crate::cluster::AdminError),
+    #[error(transparent)]
     Home(#[from] HomeError),
     #[error(transparent)]
     Events(#[from] EventsError),
@@ -107,6 +109,7 @@ impl Error {
                 code => (code, OWN_FAILURE),
             },
             Self::Cluster(error) => error.class(),
+            Self::Admin(error) => error.class(),
             Self::Registry(error) => error.class(),
             Self::Events(EventsError::Handler(..)) => ("command-failed", FAILURE),
             Self::Events(_) | Self::Home(_) | Self::NameTaken(_) | Self::LogFilter(_) | Self::RemoteHost(_) => ("invalid-input", USAGE),

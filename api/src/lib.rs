@@ -5,6 +5,7 @@
 //! [`ApiError`], every handler learns who calls from an extractor, and every client method is
 //! one request, retried on other servers under one idempotency key.
 
+mod admin;
 mod auth;
 pub mod client;
 mod cluster;
@@ -21,6 +22,7 @@ mod page;
 mod registry;
 mod server;
 
+pub use admin::ServersView;
 pub use client::{Client, ClientError};
 pub use cluster::{ClusterView, ServerView};
 pub use error::ApiError;

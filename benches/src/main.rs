@@ -4,6 +4,8 @@
 
 #[cfg(feature = "etcd")]
 pub mod etcd;
+#[cfg(feature = "etcd")]
+mod failover;
 pub mod harness;
 mod launch;
 mod mpi;
@@ -40,6 +42,8 @@ const COMPARISONS: &[(&str, Comparison)] = &[
     ("throughput", throughput::compare),
     ("scale", scale::nodes),
     ("history", scale::history),
+    #[cfg(feature = "etcd")]
+    ("failover", failover::compare),
 ];
 
 /// Time Forte side by side with its peers.

@@ -44,7 +44,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Up {
     /// Where the cluster keeps its settings, logs and history
-    dir: PathBuf,
+    pub(super) dir: PathBuf,
     /// Servers; 3 outlast the loss of one, and 5 of two [default: 3]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=9))]
     servers: Option<u16>,
@@ -68,7 +68,12 @@ fn parse_resource(text: &str) -> Result<(String, u32), &'static str> {
 
 impl Up {
     pub async fn execute(self, context: &Context) -> Result<ExitCode> {
-        let cluster = self.enrol()?;
+        Self::start(&self.enrol()?, context).await
+    }
+
+    /// Saves the roster, and brings up all that it lists.
+    pub(super) async fn start(cluster: &Cluster, context: &Context) -> Result<ExitCode> {
+        cluster.save()?;
         let view = cluster.up().await?;
         if !context.json {
             let dir = cluster.home.path().to_string_lossy();
@@ -80,7 +85,7 @@ impl Up {
     }
 
     /// Founds the cluster or opens it, and adds the nodes that it lacks.
-    fn enrol(&self) -> Result<Cluster> {
+    pub(super) fn enrol(&self) -> Result<Cluster> {
         let home = Home::at(&self.dir)?;
         // A directory that holds the user's own files keeps its mode.
         if fs::read_dir(home.path()).map_or(true, |mut entries| entries.next().is_none()) {
@@ -105,7 +110,6 @@ impl Up {
         if let Some(taken) = new.iter().map(|name| cluster.home.join(name)).find(|path| path.exists()) {
             return Err(ClusterError::InTheWay(taken).into());
         }
-        cluster.save()?;
         Ok(cluster)
     }
 

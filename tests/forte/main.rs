@@ -11,4 +11,5 @@ mod examples;
 mod failover;
 mod install;
 mod signals;
+mod operations;
 pub mod support;

@@ -48,6 +48,7 @@ pub(super) fn build(api: Api) -> Router {
         .merge(crate::output::routes())
         .merge(crate::nodes::routes())
         .merge(crate::cluster::routes())
+        .merge(crate::admin::routes())
         .merge(crate::events::routes())
         .merge(crate::registry::routes())
         .merge(crate::metrics::routes())

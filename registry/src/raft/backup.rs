@@ -13,14 +13,18 @@ use futures_util::Stream;
 use tokio::sync::mpsc;
 
 use super::{
-    Config, OpenError,
+    OpenError, config,
     identity::Identity,
     log::LogFiles,
     machine::Applier,
     snapshot::{self, Header, format},
     stored::{Ballot, Members},
+    types::Endpoints,
 };
-use crate::segment::disk::{At, Staged};
+use crate::{
+    net::ServerId,
+    segment::disk::{At, Staged},
+};
 
 /// The bytes of a backup, made as they are read. It is whole only if it ends without an error, and
 /// it holds secrets.
@@ -64,28 +68,33 @@ pub enum RestoreError {
     Io(#[from] io::Error),
 }
 
-/// Prepares `config`'s new directory so that its server starts from `backup`. Blocks.
+/// Prepares the new data directory `dir` so that server `id` starts from `backup`. Blocks.
 ///
-/// Restore the same backup for every server in `config.bootstrap`. They form a new cluster, which
+/// Restore the same backup for each of the `founders`. They form a new cluster, which
 /// needs a new cluster id, so that it can never hear from the old one.
-pub fn restore(backup: &Path, config: &Config) -> Result<(), RestoreError> {
-    if !config.bootstrap.contains_key(&config.id) {
-        return Err(OpenError::NotAFounder(config.id).into());
+pub fn restore(
+    backup: &Path,
+    dir: &Path,
+    id: ServerId,
+    founders: &Endpoints,
+) -> Result<(), RestoreError> {
+    if !founders.contains_key(&id) {
+        return Err(OpenError::NotAFounder(id).into());
     }
-    config.lock()?;
-    let dir = config.raft_dir();
-    if dir.read_dir()?.next().is_some() {
-        return Err(RestoreError::NotEmpty(config.dir.clone()));
+    let _lock = config::lock(dir)?;
+    let raft_dir = config::raft_dir(dir);
+    if raft_dir.read_dir()?.next().is_some() {
+        return Err(RestoreError::NotEmpty(dir.to_owned()));
     }
-    Ok(found_from(backup, config, &dir)?)
+    Ok(found_from(backup, &raft_dir, id, founders)?)
 }
 
-fn found_from(backup: &Path, config: &Config, dir: &Path) -> io::Result<()> {
+fn found_from(backup: &Path, dir: &Path, id: ServerId, founders: &Endpoints) -> io::Result<()> {
     let source = File::open(backup).at(backup)?;
     let (mut header, mut sections) = Header::read(&source, backup)?;
     let last = header.last.ok_or(io::ErrorKind::InvalidData)?;
     header.highest_id = Default::default();
-    header.set_members(Members::all_voting(config.bootstrap.clone()), Some(last));
+    header.set_members(Members::all_voting(founders.clone()), Some(last));
 
     let staged = Staged::new(&snapshot::path(dir))?;
     let mut to = staged.file();
@@ -99,5 +108,5 @@ fn found_from(backup: &Path, config: &Config, dir: &Path) -> io::Result<()> {
     let mut log = LogFiles::create(dir)?;
     log.save_vote(Ballot { term: last.term, candidate: last.leader, won: false }.into())?;
     log.purge(last.into())?;
-    Ok(Identity::new(config.id).save(dir)?)
+    Ok(Identity::new(id).save(dir)?)
 }

@@ -13,6 +13,7 @@ use tokio::{
 
 use super::{
     Error,
+    log::Space,
     peer::message::{Request, Response},
     server::Server,
     types::{Commands, OVERHEAD_BYTES},
@@ -112,6 +113,13 @@ async fn complete(server: &Server, request: &Request) -> Result<(), Error> {
         _ => None,
     };
     let index = server.ask_leader(request, settle).await?;
-    server.applier.wait_for(index).await;
-    Ok(())
+    let mut space = server.space.clone();
+    tokio::select! {
+        biased;
+        () = server.applier.wait_for(index) => Ok(()),
+        // This server will not get there, so let the caller try another.
+        true = async { space.wait_for(|space| *space == Space::Exhausted).await.is_ok() } => {
+            Err(Error::NoLeader)
+        }
+    }
 }

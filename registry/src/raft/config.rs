@@ -2,7 +2,7 @@
 
 use std::{
     fs::{File, TryLockError},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -56,29 +56,38 @@ impl Config {
     /// Creates and locks the data directory, unless this configuration already has. The lock is
     /// held until the replica has stopped and every clone of the configuration is dropped.
     pub fn lock(&self) -> Result<(), OpenError> {
-        if self.lock.get().is_some() {
-            return Ok(());
+        if self.lock.get().is_none() {
+            let file = lock(&self.dir)?;
+            self.lock.get_or_init(|| file);
         }
-        let dir = self.raft_dir();
-        disk::create_dir(&dir)?;
-        let file = File::open(&dir).at(&dir)?;
-        // A killed server closes its port a moment before it lets go of its lock.
-        for _ in 0..50 {
-            match file.try_lock() {
-                Ok(()) => {
-                    self.lock.get_or_init(|| file);
-                    return Ok(disk::remove_staged(&dir)?);
-                }
-                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
-                Err(TryLockError::Error(error)) => Err(error).at(&dir)?,
-            }
-        }
-        Err(OpenError::Locked(self.dir.clone()))
+        Ok(())
     }
 
     pub(super) fn raft_dir(&self) -> PathBuf {
-        self.dir.join("raft")
+        raft_dir(&self.dir)
     }
+}
+
+pub fn raft_dir(data_dir: &Path) -> PathBuf {
+    data_dir.join("raft")
+}
+
+pub fn lock(data_dir: &Path) -> Result<File, OpenError> {
+    let dir = raft_dir(data_dir);
+    disk::create_dir(&dir)?;
+    let file = File::open(&dir).at(&dir)?;
+    // A killed server closes its port a moment before it lets go of its lock.
+    for _ in 0..50 {
+        match file.try_lock() {
+            Ok(()) => {
+                disk::remove_staged(&dir)?;
+                return Ok(file);
+            }
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
+            Err(TryLockError::Error(error)) => Err(error).at(&dir)?,
+        }
+    }
+    Err(OpenError::Locked(data_dir.to_owned()))
 }
 
 pub fn for_openraft() -> openraft::Config {

@@ -19,7 +19,10 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use self::writer::Job;
-pub use self::{files::LogFiles, writer::Writing};
+pub use self::{
+    files::LogFiles,
+    writer::{Space, Writing},
+};
 use super::{
     metrics::Metrics,
     stored::{self, Record},

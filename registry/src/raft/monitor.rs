@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use openraft::{Instant as _, async_runtime::WatchReceiver, errors::Fatal};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use super::{Leadership, Stop, failover, server::Server, types::Types};
+use super::{Leadership, Stop, failover, log::Space, server::Server, types::Types};
 
 const TICK: Duration = Duration::from_millis(100);
 
@@ -24,6 +24,7 @@ pub async fn run(server: &Server, snapshot_after_bytes: u64) -> Stop {
         Err(failure) = failover::run(server) => failure,
         Err(failure) = compact(server, snapshot_after_bytes) => failure,
         failure = keep_in_contact(server) => failure,
+        () = make_way_when_full(server) => Fatal::Stopped,
     };
     Stop::Failed(Arc::new(failure))
 }
@@ -54,7 +55,9 @@ async fn publish_leadership(server: &Server) -> Fatal<Types> {
                     server.peers.touch(at);
                 }
             }
-            let in_touch = server.peers.in_touch();
+            // A follower that cannot store entries hears from the leader, but falls behind.
+            let keeps_up = is_leader || *server.space.borrow() != Space::Exhausted;
+            let in_touch = server.peers.in_touch() && keeps_up;
             Leadership {
                 leader: metrics.current_leader.filter(|_| in_touch || !is_leader),
                 term: metrics.current_term,
@@ -106,22 +109,31 @@ async fn compact(server: &Server, after_bytes: u64) -> Result<(), Fatal<Types>> 
 }
 
 /// Pings every member until each has answered, which records its mark and readies a connection for
-/// the next election, and again while cut off, which is how a removed server finds out. A leader
-/// whose disk is full makes way for one whose disk is not.
+/// the next election, and again while cut off, which is how a removed server finds out.
 async fn keep_in_contact(server: &Server) -> Fatal<Types> {
     let mut greeted = None;
     loop {
         let membership = server.membership();
-        let Leadership { leading, in_touch, .. } = *server.leadership.borrow();
+        let in_touch = server.peers.in_touch();
         if greeted.as_ref() != Some(&membership) || !in_touch {
             server.peers.retain(|id| membership.get_node(id).is_some());
             let others = membership.nodes().filter(|(id, _)| **id != server.id);
             let answers = join_all(others.map(|(id, at)| server.peers.ping(*id, at))).await;
             greeted = answers.iter().all(Result::is_ok).then_some(membership);
         }
-        if leading && server.is_disk_full() {
+        sleep(REST).await;
+    }
+}
+
+/// A leader whose disk is full makes way for one whose disk is not. Returns if the log has closed.
+async fn make_way_when_full(server: &Server) {
+    let mut space = server.space.clone();
+    while space.wait_for(|space| *space != Space::Free).await.is_ok() {
+        if server.leadership.borrow().leading {
             server.hand_over(None).await.ok();
         }
         sleep(REST).await;
     }
+    // openraft reports why, once it has noticed.
+    sleep(REST).await;
 }

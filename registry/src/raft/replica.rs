@@ -63,7 +63,7 @@ impl Replica {
             peers,
             metrics,
             patience: config.patience,
-            disk_full: writing.disk_full,
+            space: writing.space,
             leadership: watch::Sender::default(),
             members: watch::Sender::default(),
             leader_hung_up: Notify::new(),
@@ -182,19 +182,14 @@ impl Replica {
         Ok(Backup::of(self.0.server.applier.clone()))
     }
 
-    /// Prepares for a planned stop: hands leadership over, if another server can take it, and goes
-    /// on serving as a follower. Keep accepting peers meanwhile: the successor may need this vote.
-    pub async fn step_aside(&self) {
+    /// Stops, handing leadership over first if another server can take it. Keep passing peers to
+    /// [`serve`](Self::serve) until it returns: the successor may need this server's vote.
+    pub async fn shutdown(&self) {
         let server = &self.0.server;
         if server.leadership.borrow().leading {
             server.hand_over(None).await.ok();
         }
-    }
-
-    /// Steps aside and stops. Proposals and reads that are still waiting fail.
-    pub async fn shutdown(&self) {
-        self.step_aside().await;
-        self.0.server.peers.stop(Stop::Requested);
+        server.peers.stop(Stop::Requested);
         self.stopped().await;
     }
 

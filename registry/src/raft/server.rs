@@ -2,10 +2,7 @@
 
 use std::{
     io::{self, Write},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -17,6 +14,7 @@ use tokio::{
 
 use super::{
     Error, Health, Leadership, Member,
+    log::Space,
     machine::Applier,
     metrics::Metrics,
     peer::{
@@ -41,7 +39,7 @@ pub struct Server {
     pub peers: Arc<Peers>,
     pub metrics: Metrics,
     pub patience: Duration,
-    pub disk_full: Arc<AtomicBool>,
+    pub space: watch::Receiver<Space>,
     pub leadership: watch::Sender<Leadership>,
     pub members: watch::Sender<Vec<Member>>,
     /// Notified when a connection from the leader closes.
@@ -81,7 +79,7 @@ impl Server {
     }
 
     pub fn is_disk_full(&self) -> bool {
-        self.disk_full.load(Ordering::Relaxed)
+        *self.space.borrow() != Space::Free
     }
 
     pub fn health(&self) -> Health {

@@ -46,10 +46,14 @@ impl Site {
 
     /// A cluster from these options of `forte cluster up`.
     pub fn cluster_with(options: &str) -> Self {
-        let mut site = Self::standalone();
-        site.cluster = true;
-        site.forte(&format!("cluster up cluster {options}")).finish().ok();
-        site
+        Self::standalone().with_cluster(options)
+    }
+
+    /// Starts such a cluster in a site that has been prepared for it.
+    pub fn with_cluster(mut self, options: &str) -> Self {
+        self.cluster = true;
+        self.forte(&format!("cluster up cluster {options}")).finish().ok();
+        self
     }
 
     /// Whether jobs here run on a cluster.

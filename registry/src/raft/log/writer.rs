@@ -5,17 +5,12 @@
 //! space. Any other error ends the thread, and with it the replica.
 
 use std::{
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    thread,
+    io, thread,
     time::{Duration, Instant},
 };
 
 use openraft::storage::IOFlushed;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use super::LogFiles;
 use crate::{
@@ -39,9 +34,19 @@ pub enum Job {
     Change(Change, oneshot::Sender<io::Result<()>>),
 }
 
+/// How much room the log has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Space {
+    Free,
+    /// The disk is full, and the log lives on the zeros ahead of it.
+    Reserve,
+    /// Entries wait to be written.
+    Exhausted,
+}
+
 /// The writing thread, seen from outside.
 pub struct Writing {
-    pub disk_full: Arc<AtomicBool>,
+    pub space: watch::Receiver<Space>,
     /// Closes when the thread has let go of the files.
     pub ended: oneshot::Receiver<()>,
 }
@@ -49,22 +54,22 @@ pub struct Writing {
 pub fn spawn(files: LogFiles, metrics: Metrics) -> io::Result<(mpsc::Sender<Job>, Writing)> {
     let (sender, jobs) = mpsc::channel(QUEUED_JOBS);
     let (running, ended) = oneshot::channel();
-    let disk_full = Arc::new(AtomicBool::new(false));
-    let writer = Writer { files, jobs, metrics, disk_full: disk_full.clone() };
+    let (report, space) = watch::channel(Space::Free);
+    let writer = Writer { files, jobs, metrics, space: report };
     thread::Builder::new().name("raft-log".into()).spawn(move || {
         if let Err(error) = writer.run() {
             tracing::error!(%error, "cannot write the log");
         }
         drop(running);
     })?;
-    Ok((sender, Writing { disk_full, ended }))
+    Ok((sender, Writing { space, ended }))
 }
 
 struct Writer {
     files: LogFiles,
     jobs: mpsc::Receiver<Job>,
     metrics: Metrics,
-    disk_full: Arc<AtomicBool>,
+    space: watch::Sender<Space>,
 }
 
 impl Writer {
@@ -72,7 +77,10 @@ impl Writer {
         let (mut jobs, mut records, mut waiting) = (Vec::new(), Vec::new(), Vec::new());
         loop {
             let reserved = self.files.segments.reserve();
-            if !self.note_space(reserved)? && self.jobs.is_empty() && !self.jobs.is_closed() {
+            if !self.note_space(reserved, Space::Reserve)?
+                && self.jobs.is_empty()
+                && !self.jobs.is_closed()
+            {
                 thread::sleep(RETRY);
                 continue;
             }
@@ -119,22 +127,33 @@ impl Writer {
             if outcome.is_ok() || self.jobs.is_closed() {
                 return outcome;
             }
-            self.note_space(outcome)?;
+            self.note_space(outcome, Space::Exhausted)?;
             thread::sleep(RETRY);
         }
     }
 
     /// Whether `outcome` found space on the disk. Passes any other error on.
-    fn note_space(&self, outcome: Result<(), segment::Error>) -> Result<bool, segment::Error> {
-        let full = match outcome {
-            Err(error) if !error.is_disk_full() => return Err(error),
-            outcome => outcome.is_err(),
+    fn note_space(
+        &self,
+        outcome: Result<(), segment::Error>,
+        if_full: Space,
+    ) -> Result<bool, segment::Error> {
+        let space = match outcome {
+            Ok(()) => Space::Free,
+            Err(error) if error.is_disk_full() => if_full,
+            Err(error) => return Err(error),
         };
-        if self.disk_full.swap(full, Ordering::Relaxed) != full {
-            self.metrics.disk_full.set(full.into());
-            tracing::warn!("the log's disk {}", if full { "is full" } else { "has space again" });
+        let has_space = space == Space::Free;
+        if *self.space.borrow() != space
+            && (self.space.send_replace(space) == Space::Free || has_space)
+        {
+            self.metrics.disk_full.set((!has_space).into());
+            tracing::warn!(
+                "the log's disk {}",
+                if has_space { "has space again" } else { "is full" }
+            );
         }
-        Ok(!full)
+        Ok(has_space)
     }
 }
 

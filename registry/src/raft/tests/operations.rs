@@ -122,16 +122,17 @@ async fn a_backup_founds_a_new_cluster_unless_it_is_damaged() {
     let (backup, path) = (pieces.concat(), old.dir.path().join("backup"));
 
     let new = Cluster::planned(2, false);
+    let restore = |id| restore(&path, &new.config(id).dir, ServerId(id), &new.founders);
     for byte in 0..backup.len() {
         let flipped = [&backup[..byte], &[backup[byte] ^ 1], &backup[byte + 1..]].concat();
         for bad in [&flipped, &backup[..byte]] {
             fs::write(&path, bad).unwrap();
-            assert!(matches!(restore(&path, &new.config(1)), Err(RestoreError::Io(_))), "{byte}");
+            assert!(matches!(restore(1), Err(RestoreError::Io(_))), "{byte}");
         }
     }
     fs::write(&path, backup).unwrap();
-    [1, 2].iter().for_each(|&id| restore(&path, &new.config(id)).unwrap());
-    assert!(matches!(restore(&path, &new.config(1)), Err(RestoreError::NotEmpty(_))));
+    [1, 2].iter().for_each(|&id| restore(id).unwrap());
+    assert!(matches!(restore(1), Err(RestoreError::NotEmpty(_))));
 
     let new = new.started().await;
     new.write(2, 10..12).await;
