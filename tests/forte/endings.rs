@@ -128,7 +128,7 @@ fn an_mpi_rank_that_exits_without_finalizing_is_a_failure() {
         for mpi in Mpi::DEBIAN {
             let done = site.forte("run -n 2").arg(mpi.build("tests/data/unfinalized.c")).finish();
             assert_ne!(done.status, 0, "{mpi:?}");
-            done.says("rank 1 on ").says("finaliz");
+            done.says("rank 1 on ").says("MPI_Finalize");
         }
     });
 }

@@ -71,7 +71,7 @@ fn the_terminating_signal_is_selectable() {
             forte gate wait armed
             [ $FORTE_RANK = 0 ] && exit 5
             while :; do sleep 0.05; done"#;
-        let done = site.run("-n 2 --signal USR2", script).finish().exits(5);
+        let done = site.run("-n 2 --stop-signal USR2", script).finish().exits(5);
         assert_eq!(done.stdout, "got USR2\n");
     });
 }
