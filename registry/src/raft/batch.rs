@@ -14,7 +14,7 @@ use tokio::{
 use super::{
     Error,
     log::Space,
-    peer::message::{Request, Response},
+    peer::message::{Errand, Response},
     server::Server,
     types::{Commands, OVERHEAD_BYTES},
 };
@@ -89,14 +89,14 @@ async fn run(server: &Server, kind: Kind, mut queue: mpsc::Receiver<Waiter>) {
             expired.done.send(Err(Error::NoLeader)).ok();
         }
         let Some(deadline) = batch.iter().map(|waiter| waiter.deadline).min() else { continue };
-        let request = match kind {
-            Kind::Reads => Request::ReadIndex,
+        let errand = match kind {
+            Kind::Reads => Errand::ReadIndex,
             Kind::Proposals => {
-                Request::Propose(Commands(batch.iter().map(|one| one.command.clone()).collect()))
+                Errand::Propose(Commands(batch.iter().map(|one| one.command.clone()).collect()))
             }
         };
         // When the oldest waiter's time runs out, the others go round again.
-        if let Ok(outcome) = timeout_at(deadline, complete(server, &request)).await {
+        if let Ok(outcome) = timeout_at(deadline, complete(server, &errand)).await {
             if kind == Kind::Proposals && outcome.is_ok() {
                 server.metrics.commit_seconds.observe(started.elapsed().as_secs_f64());
             }
@@ -107,12 +107,12 @@ async fn run(server: &Server, kind: Kind, mut queue: mpsc::Receiver<Waiter>) {
     }
 }
 
-async fn complete(server: &Server, request: &Request) -> Result<(), Error> {
+async fn complete(server: &Server, errand: &Errand) -> Result<(), Error> {
     let settle = |response| match response {
         Response::Index(outcome) if outcome != Err(Error::NoLeader) => Some(outcome),
         _ => None,
     };
-    let index = server.ask_leader(request, settle).await?;
+    let index = server.ask_leader(errand, settle).await?;
     let mut space = server.space.clone();
     tokio::select! {
         biased;

@@ -19,7 +19,7 @@ const HANDOVER: Duration = Duration::from_secs(1);
 /// The caller should ask again, of whoever leads by then.
 const ASK_AGAIN: ChangeError = ChangeError::Unavailable(Error::NoLeader);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Change {
     Add(ServerId, Endpoint),
     Remove(ServerId),

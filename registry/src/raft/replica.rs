@@ -23,7 +23,7 @@ use super::{
     monitor,
     peer::{
         Network, Peers,
-        message::{Request, Response},
+        message::{Errand, Response},
     },
     server::Server,
     snapshot,
@@ -80,6 +80,7 @@ impl Replica {
             running.peers.stop(reason.clone());
             let term = running.leadership.borrow().term;
             monitor::publish(&running, Leadership { term, ..Leadership::default() });
+            writing.give_up.cancel();
             running.raft.shutdown().await.ok();
             running.peers.retain(|_| false);
             writing.ended.await.ok();
@@ -209,8 +210,8 @@ impl Replica {
     async fn change(&self, change: Change) -> Result<(), ChangeError> {
         let server = &self.0.server;
         let is_quick = matches!(change, Change::LeadBy(_));
-        let request = Request::Change(change);
-        let asking = server.ask_leader(&request, |response| match response {
+        let errand = Errand::Change(change);
+        let asking = server.ask_leader(&errand, |response| match response {
             Response::Changed(outcome) if outcome != Err(Error::NoLeader.into()) => Some(outcome),
             _ => None,
         });
@@ -226,7 +227,7 @@ impl Replica {
             () = giving_up => return Err(Error::NoLeader.into()),
         };
         // The change is made either way; a server that it removed never applies it.
-        if !matches!(request, Request::Change(Change::Remove(id)) if id == server.id) {
+        if !matches!(errand, Errand::Change(Change::Remove(id)) if id == server.id) {
             timeout(server.patience, server.applier.wait_for(index)).await.ok();
         }
         Ok(())

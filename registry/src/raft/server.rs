@@ -19,7 +19,7 @@ use super::{
     metrics::Metrics,
     peer::{
         CallError, Peers,
-        message::{Request, Response},
+        message::{Errand, Request, Response},
     },
     snapshot::{self, Body},
     types::{Commands, Raft, Snapshot, StoredMembership, Types, Vote},
@@ -87,11 +87,11 @@ impl Server {
         Health { pid: std::process::id(), applied, disk_full: self.is_disk_full() }
     }
 
-    /// Puts `request` to the leader, which may be this server, until `settle` accepts a response.
+    /// Puts `errand` to the leader, which may be this server, until `settle` accepts a response.
     /// It follows leadership as it moves, and has no deadline.
     pub async fn ask_leader<T>(
         &self,
-        request: &Request,
+        errand: &Errand,
         settle: impl Fn(Response) -> Option<T>,
     ) -> T {
         let mut leadership = self.leadership.subscribe();
@@ -99,7 +99,7 @@ impl Server {
             let leader = leadership.borrow_and_update().leader;
             let asking = async {
                 if let Some(leader) = leader
-                    && let Some(outcome) = self.ask(leader, request).await.and_then(&settle)
+                    && let Some(outcome) = self.ask(leader, errand).await.and_then(&settle)
                 {
                     return Some(outcome);
                 }
@@ -117,12 +117,13 @@ impl Server {
         }
     }
 
-    async fn ask(&self, leader: ServerId, request: &Request) -> Option<Response> {
+    async fn ask(&self, leader: ServerId, errand: &Errand) -> Option<Response> {
         if leader == self.id {
-            return self.answer_as_leader(request).await;
+            return Some(self.run_errand(errand).await);
         }
         let membership = self.membership();
-        self.peers.call(leader, membership.get_node(&leader)?, request).await.ok()
+        let request = Request::ForLeader(errand.clone());
+        self.peers.call(leader, membership.get_node(&leader)?, &request).await.ok()
     }
 
     /// Answers a peer until either end closes.
@@ -143,54 +144,60 @@ impl Server {
     }
 
     async fn answer_all(&self, from: ServerId, channel: &mut Channel) -> Result<(), ServeError> {
-        let Self { raft, .. } = self;
         let mut archive = None;
         while let Some(request) = channel.recv().await? {
-            let response = match request {
-                Request::Append { request, in_touch } => {
-                    if in_touch {
-                        self.peers.touch(Instant::now());
-                    }
-                    let verdict = raft.append_entries(request).await?.into();
-                    Response::Appended { verdict, disk_full: self.is_disk_full() }
-                }
-                Request::Vote(request) => Response::Voted(raft.vote(request).await?),
-                Request::PreVote(request) => Response::Voted(raft.pre_vote(request).await?),
-                Request::TransferLeader(request) => {
-                    Response::Transferred(raft.handle_transfer_leader(request).await?)
-                }
-                Request::ArchivePiece(piece) => {
-                    archive = Some(self.extend_archive(archive.take(), piece).await?);
-                    Response::PieceStored
-                }
-                Request::InstallArchive(vote) => {
-                    Box::pin(self.install(archive.take(), vote)).await?
-                }
-                Request::Ping if self.is_former_member(from) => Response::Removed,
-                Request::Ping => Response::Pong(self.health()),
-                Request::Propose(_) | Request::ReadIndex | Request::Change(_) => tokio::select! {
-                    biased;
-                    Some(response) = self.answer_as_leader(&request) => response,
-                    // The caller has given up, and says so by closing.
-                    _ = channel.recv::<()>() => break,
-                },
+            let response = tokio::select! {
+                biased;
+                response = self.answer(from, request, &mut archive) => response?,
+                // A caller that gives up says so by closing.
+                _ = channel.recv::<()>() => break,
             };
             channel.send(&response).await?;
         }
         Ok(())
     }
 
-    async fn answer_as_leader(&self, request: &Request) -> Option<Response> {
-        Some(match request {
-            Request::Propose(commands) => Response::Index(self.commit(commands.clone()).await),
-            Request::ReadIndex => {
+    async fn answer(
+        &self,
+        from: ServerId,
+        request: Request,
+        archive: &mut Option<Staged>,
+    ) -> Result<Response, ServeError> {
+        let Self { raft, .. } = self;
+        Ok(match request {
+            Request::Append { request, in_touch } => {
+                if in_touch {
+                    self.peers.touch(Instant::now());
+                }
+                let verdict = raft.append_entries(request).await?.into();
+                Response::Appended { verdict, disk_full: self.is_disk_full() }
+            }
+            Request::Vote(request) => Response::Voted(raft.vote(request).await?),
+            Request::PreVote(request) => Response::Voted(raft.pre_vote(request).await?),
+            Request::TransferLeader(request) => {
+                Response::Transferred(raft.handle_transfer_leader(request).await?)
+            }
+            Request::ArchivePiece(piece) => {
+                *archive = Some(self.extend_archive(archive.take(), piece).await?);
+                Response::PieceStored
+            }
+            Request::InstallArchive(vote) => Box::pin(self.install(archive.take(), vote)).await?,
+            Request::Ping if self.is_former_member(from) => Response::Removed,
+            Request::Ping => Response::Pong(self.health()),
+            Request::ForLeader(errand) => self.run_errand(&errand).await,
+        })
+    }
+
+    async fn run_errand(&self, errand: &Errand) -> Response {
+        match errand {
+            Errand::Propose(commands) => Response::Index(self.commit(commands.clone()).await),
+            Errand::ReadIndex => {
                 let confirmed = self.raft.get_read_linearizer(ReadPolicy::ReadIndex).await;
                 let index = confirmed.map(|confirmed| confirmed.read_log_id().index());
                 Response::Index(index.map_err(|_| Error::NoLeader))
             }
-            Request::Change(change) => Response::Changed(Box::pin(self.change(change)).await),
-            _ => return None,
-        })
+            Errand::Change(change) => Response::Changed(Box::pin(self.change(change)).await),
+        }
     }
 
     async fn commit(&self, commands: Commands) -> Result<u64, Error> {

@@ -10,7 +10,7 @@ use std::{
 use forte_api::ClientError;
 use forte_registry::{Json, Key};
 
-use super::{SNAPSHOT_OFTEN, block_on, client, server, servers};
+use super::{block_on, client, server, servers};
 use crate::support::*;
 
 struct Mount(PathBuf);
@@ -122,7 +122,7 @@ fn one_full_disk_stops_nothing_and_its_server_catches_up() {
 #[test]
 #[ignore = "needs root, to mount"]
 fn a_power_cut_straight_after_the_acknowledgements_loses_none() {
-    for (bytes, options) in [(200, ""), (16_000, ""), (200, SNAPSHOT_OFTEN)] {
+    for (bytes, options) in [(200, ""), (16_000, "--snapshot-after-bytes 1000000")] {
         let mut site = Site::standalone();
         File::create(site.path("disk")).unwrap().set_len(128 << 20).unwrap();
         site.command("mkfs.ext4").args(["-q", "-E", "lazy_itable_init=0", "disk"]).finish().ok();

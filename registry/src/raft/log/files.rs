@@ -88,6 +88,10 @@ impl LogFiles {
         if let Some(first) = records.first()
             && first.at.index != self.segments.next()
         {
+            // Only an empty log may begin anywhere.
+            if self.segments.first() != self.segments.next() {
+                return Err(stored::damaged(&self.dir, 0, "an entry would leave a gap"));
+            }
             self.segments.reset(first.at.index)?;
         }
         let encoded: Result<Vec<_>, _> = records.iter().map(stored::encode).collect();

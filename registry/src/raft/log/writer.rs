@@ -11,6 +11,7 @@ use std::{
 
 use openraft::storage::IOFlushed;
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
 
 use super::LogFiles;
 use crate::{
@@ -47,6 +48,8 @@ pub enum Space {
 /// The writing thread, seen from outside.
 pub struct Writing {
     pub space: watch::Receiver<Space>,
+    /// Ends any wait for space, so that the replica can stop.
+    pub give_up: CancellationToken,
     /// Closes when the thread has let go of the files.
     pub ended: oneshot::Receiver<()>,
 }
@@ -55,14 +58,15 @@ pub fn spawn(files: LogFiles, metrics: Metrics) -> io::Result<(mpsc::Sender<Job>
     let (sender, jobs) = mpsc::channel(QUEUED_JOBS);
     let (running, ended) = oneshot::channel();
     let (report, space) = watch::channel(Space::Free);
-    let writer = Writer { files, jobs, metrics, space: report };
+    let give_up = CancellationToken::new();
+    let writer = Writer { give_up: give_up.clone(), files, jobs, metrics, space: report };
     thread::Builder::new().name("raft-log".into()).spawn(move || {
         if let Err(error) = writer.run() {
             tracing::error!(%error, "cannot write the log");
         }
         drop(running);
     })?;
-    Ok((sender, Writing { space, ended }))
+    Ok((sender, Writing { space, give_up, ended }))
 }
 
 struct Writer {
@@ -70,6 +74,7 @@ struct Writer {
     jobs: mpsc::Receiver<Job>,
     metrics: Metrics,
     space: watch::Sender<Space>,
+    give_up: CancellationToken,
 }
 
 impl Writer {
@@ -124,7 +129,7 @@ impl Writer {
     fn append(&mut self, records: &[Record]) -> Result<(), segment::Error> {
         loop {
             let outcome = self.files.append(records);
-            if outcome.is_ok() || self.jobs.is_closed() {
+            if outcome.is_ok() || self.give_up.is_cancelled() {
                 return outcome;
             }
             self.note_space(outcome, Space::Exhausted)?;

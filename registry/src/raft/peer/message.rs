@@ -42,7 +42,12 @@ pub enum Request {
     /// Those pieces are all of it.
     InstallArchive(Vote),
     Ping,
-    /// For the leader, as are the rest.
+    ForLeader(Errand),
+}
+
+/// What only the leader can do. Each is safe to repeat.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Errand {
     Propose(Commands),
     ReadIndex,
     Change(Change),
