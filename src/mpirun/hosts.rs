@@ -8,10 +8,7 @@ use std::{
 use forte_launcher::resources::{self, Allocation};
 use forte_statemachine::{
     NodeName,
-    placement::{
-        DeclaredNode, Host, MapBy, Mapper, Plan, hostfile,
-        hostlist::{self, MAX_HOSTS},
-    },
+    placement::{DeclaredNode, Host, MapBy, Plan, hostfile, hostlist},
 };
 
 use super::{
@@ -117,17 +114,7 @@ fn follow_hydra(options: &Options, programs: &mut [Program]) -> bool {
 
 /// A program's `--host` replaces its hostfile.
 fn own_hosts(program: &Program) -> Vec<DeclaredNode> {
-    if program.listed.is_empty() {
-        return program.filed.clone();
-    } else if program.policy.mapper != Some(Mapper::Sequential) {
-        return program.listed.clone();
-    }
-    // The sequential mapper gives each entry one rank.
-    let singly = |node: &DeclaredNode| {
-        let one = DeclaredNode { host: Host::new(node.host.name.clone(), Some(1)), ..node.clone() };
-        std::iter::repeat_n(one, node.host.slots.unwrap_or(1) as usize)
-    };
-    program.listed.iter().flat_map(singly).take(MAX_HOSTS).collect()
+    if program.listed.is_empty() { &program.filed } else { &program.listed }.clone()
 }
 
 /// Slots from `--host` add up across programs; a hostfile describes each host once.

@@ -138,6 +138,7 @@ fn map_job<'a>(
     for (program, &size) in programs.iter().zip(&app_sizes) {
         let Program { app, mapper, nodes, sequence, .. } = program;
         let rules = Rules::new(plan, plan.policy_of(app), *mapper, job_size, fit)?;
+        board.begin(&app.hosts, &rules);
         let first = board.next_rank;
         let (hosts, ranks) = (plan.hosts_of(app), first..first + size);
         let mut task = Task { board: &mut board, rules: &rules, hosts, nodes, ranks };

@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, rc::Rc};
 
 use super::{
-    Candidate, Level, MapBy, NodeShare, NodeSpec, PlacementError,
+    Candidate, Host, Level, MapBy, NodeShare, NodeSpec, PlacementError,
     binding::{Claim, Cpus},
     layout::Layout,
     pool::{Pool, Room},
@@ -24,6 +24,10 @@ pub(super) struct Board<'a> {
     /// The positions of the sites that have ranks, in the order of their first.
     used: Vec<usize>,
     layouts: Vec<(&'a NodeSpec, Rc<Layout>)>,
+    /// By node: how many ranks the programs so far have listed slots for.
+    listed: BTreeMap<usize, u32>,
+    /// By node: how many ranks the job may have there once this program is mapped.
+    ceilings: BTreeMap<usize, u32>,
     /// The number that the next rank gets.
     pub next_rank: u32,
     pub last_node: Option<usize>,
@@ -76,8 +80,23 @@ impl<'a> Board<'a> {
             sites: Vec::new(),
             used: Vec::new(),
             layouts: Vec::new(),
+            listed: BTreeMap::new(),
+            ceilings: BTreeMap::new(),
             next_rank: 0,
             last_node: None,
+        }
+    }
+
+    /// Starts on a program. One with hosts of its own gets the slots that it lists and, as under
+    /// Open MPI 5 unless mapped by slot, those that earlier programs listed but left empty.
+    pub fn begin(&mut self, own_hosts: &[Host], rules: &Rules) {
+        self.ceilings.clear();
+        for (node, own) in self.pool.add_up(own_hosts.iter()) {
+            let ranks = self.ranks_on(node);
+            let listed = self.listed.entry(node).or_default();
+            let base = if rules.map_by == MapBy::Slot { ranks } else { ranks.max(*listed) };
+            self.ceilings.insert(node, base.saturating_add(own.slots));
+            *listed = listed.saturating_add(own.slots);
         }
     }
 
@@ -94,7 +113,8 @@ impl<'a> Board<'a> {
     pub fn room(&self, node: usize, limit: Limit) -> u32 {
         let room = self.site(node).map_or_else(|| self.pool.room(node), |site| site.room);
         let beyond = limit == Limit::Oversubscribed && self.pool.may_oversubscribe(node);
-        (if beyond { room.max } else { room.slots }).saturating_sub(self.ranks_on(node))
+        let slots = room.slots.min(self.ceilings.get(&node).copied().unwrap_or(u32::MAX));
+        (if beyond { room.max } else { slots }).saturating_sub(self.ranks_on(node))
     }
 
     /// How many more ranks can get `count` devices of `resource` on `node`.
@@ -164,7 +184,10 @@ impl<'a> Board<'a> {
                 spec.topology.as_ref().is_none_or(|all| is_cache && all.objects(*level).is_empty())
             };
             match [binding.level, rules.level()].into_iter().find(lacks) {
-                Some(level) if binding.required => {
+                Some(level)
+                    if binding.required
+                        || (spec.topology.is_some() && !rules.policy.if_supported) =>
+                {
                     return Err(PlacementError::NoSuchObject { level, node: spec.name.clone() });
                 }
                 Some(_) => self.sites[position].unbound = true,
@@ -238,6 +261,9 @@ impl Site<'_> {
                 claim(cpus)
                     .or_else(|| overload.then(|| cpus.reopen(threads)).and_then(|()| claim(cpus)))
             };
+        // Cycling over objects ends when they are full; other mappings go by slots alone.
+        let cycling =
+            matches!(rules.map_by, MapBy::Object(_)) && rules.policy.per_resource.is_none();
         let (claim, required) = match spot {
             Spot::Threads(threads) => {
                 let claim = claim_or_overload(threads, &|cpus| cpus.claim_exactly(threads));
@@ -256,16 +282,17 @@ impl Site<'_> {
                         })?;
                         claim_or_overload(&units.concat(), &|cpus| cpus.claim_listed(&units, rules))
                     }
-                    None => claim_or_overload(&object.threads, &|cpus| {
-                        cpus.claim(object, binding.level, rules)
-                    }),
+                    None => {
+                        let scope = if cycling { &layout.objects(Level::Board)[0] } else { object };
+                        claim_or_overload(&scope.threads, &|cpus| {
+                            cpus.claim(object, binding.level, rules)
+                        })
+                    }
                 };
                 (claim, binding.required)
             }
         };
-        // Cycling over objects ends when they are full; other mappings go by slots alone.
-        let cycling =
-            matches!(rules.map_by, MapBy::Object(_)) && rules.policy.per_resource.is_none();
+
         Ok(match claim {
             Some(Claim { thread, cpus }) => {
                 self.binding_required |= required;

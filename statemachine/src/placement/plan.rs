@@ -6,29 +6,38 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{BindTo, MapBy, NodeSpec, RankBy, SlotList};
-use crate::{CpuSet, NodeName, Rank};
+use crate::{CpuSet, NodeName, Rank, spec::is_default};
 
 /// A job's hosts, and its mapping, ranking and binding options.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Plan {
     /// The hosts to use, in order; every node if empty. The slots of repeats add up.
+    #[serde(skip_serializing_if = "is_default")]
     pub hosts: Vec<Host>,
     /// Nodes to leave out.
+    #[serde(skip_serializing_if = "is_default")]
     pub exclude: Vec<NodeName>,
     /// How to place the programs that have no policy of their own.
+    #[serde(skip_serializing_if = "is_default")]
     pub policy: Policy,
     /// Whether a node may get more ranks than it has slots. If absent, only an elastic one may.
+    #[serde(skip_serializing_if = "is_default")]
     pub oversubscribe: Option<bool>,
     /// Whether to bind as Open MPI does when no option asks for binding.
+    #[serde(skip_serializing_if = "is_default")]
     pub bind_by_default: bool,
     /// Whether a hardware thread, rather than a core, counts as one CPU.
+    #[serde(skip_serializing_if = "is_default")]
     pub hwthreads: bool,
     /// The sequential mapper's host for each rank; one rank for each entry of `hosts` if empty.
+    #[serde(skip_serializing_if = "is_default")]
     pub sequence: Vec<NodeName>,
     /// The rankfile mapper's host and CPUs for each rank.
+    #[serde(skip_serializing_if = "is_default")]
     pub rankfile: Vec<RankEntry>,
     /// Groups of nodes that fail together, over which the resilient mapper spreads ranks.
+    #[serde(skip_serializing_if = "is_default")]
     pub fault_groups: Vec<Vec<NodeName>>,
 }
 
@@ -37,8 +46,10 @@ pub struct Plan {
 #[serde(default, deny_unknown_fields)]
 pub struct AppPlan {
     /// The hosts to use in place of the job's.
+    #[serde(skip_serializing_if = "is_default")]
     pub hosts: Vec<Host>,
     /// The policy to use in place of the job's.
+    #[serde(skip_serializing_if = "is_default")]
     pub policy: Option<Box<Policy>>,
 }
 
@@ -69,30 +80,43 @@ impl Plan {
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
     /// The mapper to use; if absent, the first by priority that the other options call for.
+    #[serde(skip_serializing_if = "is_default")]
     pub mapper: Option<Mapper>,
     /// What ranks are dealt to.
+    #[serde(skip_serializing_if = "is_default")]
     pub map_by: Option<MapBy>,
     /// How many ranks each of those gets: the N of `ppr:N:package` or of `-ppn N`.
+    #[serde(skip_serializing_if = "is_default")]
     pub per_resource: Option<u32>,
     /// Whether to cycle over the objects of all hosts, rather than fill one host first.
+    #[serde(skip_serializing_if = "is_default")]
     pub span: bool,
     /// The order in which mapped ranks are numbered.
+    #[serde(skip_serializing_if = "is_default")]
     pub rank_by: Option<RankBy>,
     /// What each rank is bound to.
+    #[serde(skip_serializing_if = "is_default")]
     pub bind_to: Option<BindTo>,
     /// Whether more ranks may be bound to an object than it has CPUs.
+    #[serde(skip_serializing_if = "is_default")]
     pub overload: bool,
     /// Whether ranks run unbound where they cannot be bound.
+    #[serde(skip_serializing_if = "is_default")]
     pub if_supported: bool,
     /// How many CPUs each rank is bound to.
+    #[serde(skip_serializing_if = "is_default")]
     pub cpus_per_rank: Option<u32>,
     /// The step between those CPUs.
+    #[serde(skip_serializing_if = "is_default")]
     pub stride: Option<u32>,
     /// The cores that ranks are bound to.
+    #[serde(skip_serializing_if = "is_default")]
     pub cpu_list: Option<SlotList>,
     /// Whether each rank gets one entry of `cpu_list`, rather than all of them.
+    #[serde(skip_serializing_if = "is_default")]
     pub ordered: bool,
     /// How many devices of each countable resource, such as `gpu`, each rank gets.
+    #[serde(skip_serializing_if = "is_default")]
     pub resources: BTreeMap<String, u32>,
 }
 
@@ -122,10 +146,10 @@ pub struct Host {
     /// A node's name or alias.
     pub name: NodeName,
     /// How many of its slots the job may use; all of them if absent.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub slots: Option<u32>,
     /// How many ranks the job may put there even when oversubscribing.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub max_slots: Option<u32>,
 }
 
@@ -210,7 +234,7 @@ pub struct RankEntry {
     /// A node's name, or `+nK` for the program's host at position K.
     pub host: NodeName,
     /// The cores to bind it to.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub slots: Option<SlotList>,
 }
 

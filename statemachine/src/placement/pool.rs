@@ -3,7 +3,10 @@
 //! A node is its position among the candidates. Nothing here builds state for a node
 //! that the job does not name.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use super::{AppPlan, Candidate, Host, PlacementError, Plan};
 use crate::NodeName;
@@ -65,7 +68,8 @@ impl<'a> Pool<'a> {
         pool
     }
 
-    fn add_up<'h>(&self, hosts: impl Iterator<Item = &'h Host>) -> BTreeMap<usize, Room> {
+    /// The slots and the limit that `hosts` give each of their nodes.
+    pub fn add_up<'h>(&self, hosts: impl Iterator<Item = &'h Host>) -> BTreeMap<usize, Room> {
         let mut quotas = BTreeMap::new();
         for (node, host) in hosts.filter_map(|host| Some((self.find(&host.name)?, host))) {
             let quota = quotas.entry(node).or_insert(Room { slots: 0, max: u32::MAX });
@@ -94,7 +98,7 @@ impl<'a> Pool<'a> {
 
     /// The nodes of `hosts`, once each and in order; every node if `hosts` is empty.
     pub fn listed(&self, hosts: &[Host]) -> Vec<usize> {
-        let mut seen = std::collections::BTreeSet::new();
+        let mut seen = BTreeSet::new();
         let mut nodes: Vec<usize> = match hosts {
             [] => (0..self.nodes.len()).collect(),
             _ => (hosts.iter().filter_map(|host| self.find(&host.name)))

@@ -102,7 +102,7 @@ impl<'a> Rules<'a> {
             None
         } else if policy.cpus_per_rank.is_some() {
             Some(unit)
-        } else if by_default {
+        } else if by_default && mapper != Mapper::Rankfile {
             let narrow = job_size <= 2 || mapper == Mapper::Sequential;
             Some(mapped.unwrap_or(if narrow { unit } else { Level::Numa }))
         } else {

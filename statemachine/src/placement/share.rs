@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Mapper;
-use crate::{CpuSet, NodeName, Rank, RankSet};
+use crate::{CpuSet, NodeName, Rank, RankSet, spec::is_default};
 
 /// Where each rank of a job runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -52,10 +52,10 @@ pub struct NodeShare {
     #[serde(default)]
     pub binding_required: bool,
     /// Each rank's CPUs; empty when no rank is bound.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(super) bindings: PerRank,
     /// Each rank's devices, by resource.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(super) devices: BTreeMap<String, PerRank>,
     /// The ranks' numbers among those of all jobs on the node, in order.
     #[serde(default)]

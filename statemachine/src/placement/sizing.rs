@@ -91,24 +91,17 @@ fn room_for(board: &mut Board, program: &Program) -> Result<u64, PlacementError>
 /// Refuses a program that needs more slots or devices than are free, before any is taken.
 pub(super) fn check_room(task: &Task) -> Result<(), PlacementError> {
     let (board, needed) = (&task.board, task.size());
-    let pool = board.pool;
     let nodes = || task.nodes.iter().copied();
     let room = |node| board.room(node, Limit::Oversubscribed);
-    let oversubscribing = || nodes().any(|node| pool.may_oversubscribe(node));
+
     match short_of(needed, nodes().map(room)) {
-        Some(room) if oversubscribing() => {
+        Some(room) if nodes().any(|node| board.pool.may_oversubscribe(node)) => {
             return Err(PlacementError::MaxSlotsExceeded { needed, room });
         }
         Some(free) => return Err(PlacementError::NotEnoughSlots { needed, free }),
         None => {}
     }
-    // Slots that another program listed on the same hosts do not make this one's list longer.
-    if task.rules.map_by != MapBy::Block
-        && let Some(free) = short_of(needed, pool.listed_slots(task.hosts, task.nodes))
-        && !oversubscribing()
-    {
-        return Err(PlacementError::NotEnoughSlots { needed, free });
-    }
+
     let capacities = nodes().map(|node| board.capacity(node, Limit::Oversubscribed, task.rules));
     match short_of(needed, capacities) {
         Some(room) => {

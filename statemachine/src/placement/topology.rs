@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::PolicyError;
-use crate::CpuSet;
+use crate::{CpuSet, spec::is_default};
 
 /// CPU numbers stay below this, as they do in Linux.
 pub const MAX_CPUS: u32 = 8192;
@@ -69,16 +69,22 @@ impl fmt::Display for Level {
 #[serde(default)]
 pub struct Topology {
     /// Processor sockets. With none listed, the machine is one package.
+    #[serde(skip_serializing_if = "is_default")]
     pub packages: Vec<CpuSet>,
     /// NUMA domains. With none listed, the machine is one domain.
+    #[serde(skip_serializing_if = "is_default")]
     pub numa: Vec<CpuSet>,
     /// Level 3 caches.
+    #[serde(skip_serializing_if = "is_default")]
     pub l3caches: Vec<CpuSet>,
     /// Level 2 caches.
+    #[serde(skip_serializing_if = "is_default")]
     pub l2caches: Vec<CpuSet>,
     /// Level 1 data caches.
+    #[serde(skip_serializing_if = "is_default")]
     pub l1caches: Vec<CpuSet>,
     /// Cores. Every CPU is in exactly one.
+    #[serde(skip_serializing_if = "is_default")]
     pub cores: Vec<CpuSet>,
 }
 
