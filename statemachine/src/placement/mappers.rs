@@ -99,6 +99,25 @@ impl Task<'_, '_> {
         self.in_turns(self.nodes, |task, &mut &node| task.seat(node, Spot::Any(0), limit))
     }
 
+    /// Deals ranks to the nodes in turn, up to each one's share.
+    fn share_among_nodes(&mut self) -> Outcome {
+        let limit = Limit::Oversubscribed;
+        let rooms =
+            self.nodes.iter().map(|&node| (node, self.board.capacity(node, limit, self.rules)));
+        let (nodes, rooms): (Vec<_>, Vec<_>) =
+            rooms.filter(|&(_, room)| room > 0).take(self.size() as usize).unzip();
+        self.in_turns(
+            nodes.into_iter().zip(node_shares(&rooms, self.size())),
+            |task, (node, share)| {
+                let wanted = *share > 0;
+                *share = share.saturating_sub(1);
+                Ok(wanted && task.seat(*node, Spot::Any(0), limit)?)
+            },
+        )?;
+        // A node may have run out of CPUs before its share was full.
+        self.deal_to_nodes(limit)
+    }
+
     /// Gives every object of every node one rank in turn.
     fn deal_to_objects(&mut self, limit: Limit) -> Outcome {
         self.in_turns(self.nodes, |task, &mut &node| {
@@ -133,9 +152,39 @@ impl Task<'_, '_> {
     }
 }
 
+/// How many of `ranks` each node gets when mapping by node: equal shares, as far as `rooms`
+/// allow. Where small nodes cannot take theirs, Open MPI's versions pass the rest on differently.
+fn node_shares(rooms: &[u32], ranks: u32) -> Vec<u32> {
+    let (mut shares, mut left) = (vec![0; rooms.len()], ranks);
+    // Version 5 makes two rounds, in which no node gets more than one before it.
+    for _ in 0..2 {
+        let mut each = left.checked_div(rooms.len() as u32).unwrap_or(0).max(1);
+        for (share, &room) in shares.iter_mut().zip(rooms).filter(|(share, room)| **share < **room)
+        {
+            each = each.min(room - *share).min(left);
+            (*share, left) = (*share + each, left - each);
+        }
+    }
+    if left == 0 {
+        return shares;
+    }
+    // It gives up there. Version 4 divides what is left again and again, earlier nodes first.
+    let (mut shares, mut left) = (vec![0; rooms.len()], ranks);
+    let mut takers: Vec<usize> = (0..rooms.len()).collect();
+    while left > 0 && !takers.is_empty() {
+        let (each, odd) = (left / takers.len() as u32, left as usize % takers.len());
+        takers.retain(|&node| shares[node] < rooms[node]);
+        for (turn, &node) in takers.iter().enumerate() {
+            let more = (each + u32::from(turn < odd)).min(rooms[node] - shares[node]);
+            (shares[node], left) = (shares[node] + more, left - more);
+        }
+    }
+    shares
+}
+
 pub(super) fn round_robin(task: &mut Task) -> Outcome {
     match task.rules.map_by {
-        MapBy::Node => task.deal_to_nodes(Limit::Oversubscribed),
+        MapBy::Node => task.share_among_nodes(),
         MapBy::Block => task.deal_blocks(),
         MapBy::Object(_) if task.rules.policy.span => task.deal_to_objects(Limit::Oversubscribed),
         MapBy::Object(_) | MapBy::Slot => task.fill_nodes(),
