@@ -4,8 +4,8 @@
 //! Open MPI 5 where that runs a job, and Open MPI 4 where only that one does. Its result is
 //! logged, so a change here never alters the meaning of an old log.
 //!
-//! No result passes a node's `max_slots` or gives a device out twice. Slots are passed only
-//! when oversubscribing, and another job's bound CPUs are used only when overloading.
+//! No result passes a node's `max_slots` or gives a device out twice. Slots are passed, and
+//! another job's bound CPUs are used, only where the job asks to oversubscribe or overload.
 
 mod binding;
 mod board;

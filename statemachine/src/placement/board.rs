@@ -255,7 +255,7 @@ impl Site<'_> {
             return Ok(unbound(0).filter(|_| rules.binding.is_none_or(|binding| !binding.required)));
         };
         let layout = Rc::clone(&cpus.layout);
-        let overload = rules.policy.overload && !matches!(spot, Spot::Free(_));
+        let overload = rules.overload && !matches!(spot, Spot::Free(_));
         let mut claim_or_overload =
             |threads: &[u32], claim: &dyn Fn(&mut Cpus) -> Option<Claim>| {
                 claim(cpus)

@@ -6,8 +6,8 @@ use super::{BindTo, Level, MapBy, Mapper, PlacementError, Plan, Policy, RankBy};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fit {
     Strict,
-    /// A rank's CPUs may straddle packages, a CPU list takes any number of ranks, and
-    /// binding that nobody insisted on is dropped.
+    /// A rank's CPUs may straddle packages, or be shared if oversubscribing; a CPU list takes
+    /// any number of ranks; and binding that nobody insisted on is dropped.
     Loose,
 }
 
@@ -21,6 +21,8 @@ pub(super) struct Rules<'a> {
     /// What counts as one CPU.
     pub unit: Level,
     pub fit: Fit,
+    /// Whether a CPU may be claimed again once all are taken.
+    pub overload: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -123,7 +125,10 @@ impl<'a> Rules<'a> {
             }
             _ => Some(RankBy::Slot),
         };
-        Ok(Self { policy, mapper, map_by, rank_by, binding, unit, fit })
+        let oversubscribed_cpus =
+            fit == Fit::Loose && width > 1 && plan.oversubscribe == Some(true);
+        let overload = policy.overload || (oversubscribed_cpus && bind_to.is_none());
+        Ok(Self { policy, mapper, map_by, rank_by, binding, unit, fit, overload })
     }
 
     /// The kind of object that each rank is mapped to within its node.

@@ -72,6 +72,7 @@ fn room_for(board: &mut Board, program: &Program) -> Result<u64, PlacementError>
         }
         let width = policy.cpus_per_rank.unwrap_or(1);
         if (width > 1 || policy.cpu_list.is_some())
+            && rules.binding.is_some()
             && let Some(layout) = board.layout(node)
         {
             let objects = layout.objects(rules.level().min(Level::Core)).iter();

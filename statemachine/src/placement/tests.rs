@@ -249,7 +249,8 @@ proptest! {
                 let listed = plan.hosts.iter().find(|host| host.name == share.node);
                 prop_assert!(count <= listed.and_then(|host| host.max_slots).unwrap_or(count));
                 prop_assert_eq!(usage.node_ranks.len(), usage.slots);
-                prop_assert!(plan.policy.overload || share.bindings.union().is_disjoint(&before.cpus));
+                let may_share = plan.policy.overload || plan.oversubscribe == Some(true);
+prop_assert!(may_share || share.bindings.union().is_disjoint(&before.cpus));
                 let gpus = |usage: &Usage| usage.devices.get(GPU).cloned().unwrap_or_default();
                 let wanted = plan.policy.resources.get(GPU).map_or(0, |each| each * count);
                 prop_assert_eq!(gpus(usage).len(), gpus(&before).len() + wanted);
