@@ -13,3 +13,7 @@ mod install;
 mod signals;
 mod operations;
 pub mod support;
+
+mod dashboard;
+mod gates;
+mod http;

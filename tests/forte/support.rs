@@ -1,6 +1,7 @@
 //! What the tests share. Every wait has a limit, and every process is removed by its id.
 
 pub mod hosts;
+mod http;
 mod mpi;
 mod process;
 mod site;
@@ -12,6 +13,8 @@ use std::{
 
 pub use hosts::Hosts;
 pub use mpi::{Mpi, ON_LOOPBACK};
+pub use http::{Http, column};
+pub use mpi::Mpi;
 pub use process::{Drive, FORTE, Finished, Running, command, is_alive, process_state, signal};
 pub use rustix::process::Signal;
 pub use site::{Site, everywhere};
