@@ -28,7 +28,7 @@ use tokio::time::{Instant, sleep};
 
 pub use self::call::{Call, segment};
 use self::{connection::Connection, server::Server};
-use crate::ApiError;
+use crate::{ApiError, error::DISK_FULL};
 
 /// In a follower's replies: the leader's endpoint, which saves the client a hop.
 pub(crate) const LEADER: HeaderName = HeaderName::from_static("forte-leader");
@@ -158,6 +158,7 @@ impl Client {
         let mut index = self.preferred.load(Relaxed);
         let mut failing_since = None;
         let mut failures = 0;
+        let mut disk_full = None;
         loop {
             let server = self.servers.get(index).ok_or(ClientError::NoEndpoints)?;
             let round = failures / self.servers.len();
@@ -170,7 +171,16 @@ impl Client {
             index = self.leave(index);
             failures += 1;
             let since = *failing_since.get_or_insert_with(Instant::now);
+            if let ClientError::Refused(refusal) = &error
+                && refusal.code == DISK_FULL
+            {
+                disk_full = Some(refusal.clone());
+            }
             if failures % self.servers.len() == 0 {
+                // No server had room, and unlike an election that does not pass by itself.
+                if let Some(refusal) = disk_full.take().filter(|_| patience != Duration::MAX) {
+                    return Err(refusal.into());
+                }
                 if since.elapsed() >= patience {
                     return Err(ClientError::Unavailable(Box::new(error)));
                 }

@@ -11,6 +11,9 @@ use utoipa::ToSchema;
 
 use crate::extract::{Json, MAX_BODY_BYTES};
 
+/// The code of the one 503 that only a person can cure.
+pub(crate) const DISK_FULL: &str = "disk-full";
+
 /// A refused request.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, thiserror::Error)]
 #[error("{message}")]

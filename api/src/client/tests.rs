@@ -105,6 +105,15 @@ async fn patience_runs_out() {
 }
 
 #[tokio::test]
+async fn a_full_disk_is_reported_once_every_server_has_been_tried() {
+    let full =
+        serve(Router::new().route("/", get(async || ApiError::unavailable(DISK_FULL, "full"))))
+            .await;
+    assert_eq!(ask(&client([full.clone(), answering("roomy").await])).await.unwrap(), "roomy");
+    assert_eq!(ask(&client([full])).await.unwrap_err().code(), Some(DISK_FULL));
+}
+
+#[tokio::test]
 async fn an_oversized_body_is_refused_and_not_retried() {
     let call = Call::post("/").bytes(vec![0; MAX_BODY_BYTES + 1]);
     let error = client([answering("unused").await]).fetch(call).await.unwrap_err();

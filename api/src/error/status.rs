@@ -5,7 +5,7 @@
 use forte_registry::{Invalid, raft};
 use forte_statemachine::{Limit, Rejection, SpecError};
 
-use super::ApiError;
+use super::{ApiError, DISK_FULL};
 
 impl From<forte_launcher::Error> for ApiError {
     fn from(error: forte_launcher::Error) -> Self {
@@ -87,7 +87,7 @@ impl From<raft::Error> for ApiError {
     fn from(error: raft::Error) -> Self {
         match error {
             raft::Error::NoLeader => Self::unavailable("no-leader", error),
-            raft::Error::DiskFull => Self::unavailable("disk-full", error),
+            raft::Error::DiskFull => Self::unavailable(DISK_FULL, error),
             raft::Error::TooLarge { .. } => Self::too_large(error),
             raft::Error::Stopped => Self::stopping(),
         }
