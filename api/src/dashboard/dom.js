@@ -94,7 +94,12 @@ export function meter(state, part, whole) {
   const filled = element("span");
   filled.style.width = `${Math.min(100, (100 * part) / (whole || 1))}%`;
   const gauge = element("span", { class: `meter ${state}` }, filled);
-  return element("span", {}, gauge, `${count(part)} / ${count(whole)}`);
+  return element(
+    "span",
+    {},
+    gauge,
+    part === whole ? `all ${count(whole)}` : `${count(part)} of ${count(whole)}`,
+  );
 }
 
 /** @param {number} number */

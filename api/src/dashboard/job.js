@@ -123,9 +123,11 @@ function heading(job, replayed) {
   const typed = (argv) =>
     argv.map((word) => (typeof word === "string" ? word : "\ufffd")).join(" ");
   const command = job.spec.apps.map((app) => typed(app.argv)).join(" : ");
+  /** @type {(number: number, noun: string) => string} */
+  const some = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
   const facts = [
-    `ranks ${count(job.size)}`,
-    `nodes ${count(job.node_count)}`,
+    job.size > 0 && some(job.size, "rank"),
+    job.node_count > 0 && some(job.node_count, "node"),
     `attempt ${job.attempt}`,
     job.started && lasted(job.started, job.ended, now),
     job.exit_code !== null && `exit status ${job.exit_code}`,

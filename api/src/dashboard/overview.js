@@ -83,7 +83,7 @@ function totals({ jobs, nodes, servers }) {
       "strong",
       {},
       count(part),
-      whole !== undefined && dim(` / ${count(whole)}`),
+      whole !== undefined && dim(` of ${count(whole)}`),
     );
     return element("div", { class: "card" }, dim(label), figure);
   };

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const FLAGS: [&str; 10] = [
+const FLAGS: [&str; 11] = [
     "--headless",
     "--disable-gpu",
     "--disable-quic",
@@ -13,6 +13,7 @@ const FLAGS: [&str; 10] = [
     "--disable-component-update",
     "--disable-dev-shm-usage",
     "--disable-sync",
+    "--hide-scrollbars",
     "--no-first-run",
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
@@ -46,7 +47,7 @@ impl Browser {
             call("POST", &url, &json!({"capabilities": {"alwaysMatch": wanted}})).ok().json();
         let session = format!("{url}/{}", made["value"]["sessionId"].as_str().unwrap());
         let browser = Self { session, _driver: driver };
-        let screen = json!({"width": 1280, "height": 900, "deviceScaleFactor": 1, "mobile": false});
+        let screen = json!({"width": 1280, "height": 940, "deviceScaleFactor": 1, "mobile": false});
         browser.devtools("Emulation.setDeviceMetricsOverride", screen);
         browser
     }
