@@ -12,9 +12,8 @@ use std::{
 };
 
 pub use hosts::Hosts;
-pub use mpi::{Mpi, ON_LOOPBACK};
 pub use http::{Http, column};
-pub use mpi::Mpi;
+pub use mpi::{Mpi, ON_LOOPBACK};
 pub use process::{Drive, FORTE, Finished, Running, command, is_alive, process_state, signal};
 pub use rustix::process::Signal;
 pub use site::{Site, everywhere};
