@@ -98,8 +98,11 @@ impl<'a> Fold<'a> {
     pub fn child_ended(&mut self, child: &Job) {
         self.emit(Change::ChildEnded { child: child.id });
         let counts = !child.spec.beside && !self.job.spec.ending.children_separately;
-        // A child that could not be placed failed its spawn call, which the parent may handle.
-        if let (true, Some(_), (JobState::Failed, code)) = (counts, child.started, child.verdict())
+        // A child that never got going failed its spawn call, which the parent may handle.
+        let got_going = child.run.gates.state(&GateName::Launched) == Some(GateState::Open);
+        if let (JobState::Failed, code) = child.verdict()
+            && counts
+            && got_going
         {
             self.fail(Cause::ChildFailed { child: child.id, code }, RankSet::default(), "");
         }
