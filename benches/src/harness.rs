@@ -213,9 +213,12 @@ pub fn milliseconds(time: Duration) -> String {
 
 /// The largest of these processes' values for a field of `/proc/PID/status`, in MiB.
 pub fn largest(pids: &[u32], field: &str) -> Result<u64> {
-    pids.iter().try_fold(0, |largest, pid| {
-        let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-        let value = status.split_whitespace().skip_while(|word| *word != field).nth(1);
-        Ok(largest.max(value.ok_or(field)?.parse::<u64>()? >> 10))
-    })
+    pids.iter().try_fold(0, |largest, &pid| Ok(largest.max(status(pid, field)? >> 10)))
+}
+
+/// A process's value for a field of `/proc/PID/status`.
+pub fn status(pid: u32, field: &str) -> Result<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let value = status.split_whitespace().skip_while(|word| *word != field).nth(1);
+    Ok(value.ok_or(field)?.parse()?)
 }

@@ -9,6 +9,7 @@ mod failover;
 pub mod harness;
 mod launch;
 mod mpi;
+mod output;
 #[cfg(feature = "etcd")]
 mod registry;
 mod scale;
@@ -31,6 +32,8 @@ const COMPARISONS: &[(&str, Comparison)] = &[
     ("mpich-4", |bench| mpi::MPICH_4.start_up(bench)),
     ("mpich-5", |bench| mpi::MPICH_5.start_up(bench)),
     ("mpi-running", mpi::running_speed),
+    ("output", output::compare),
+    ("footprint", output::footprint),
     #[cfg(feature = "etcd")]
     ("keys", registry::keys),
     #[cfg(feature = "etcd")]

@@ -2,16 +2,21 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "tests fail by panic")]
 
-mod mpi;
-mod registry;
+mod cleanup;
 mod cluster;
 mod commands;
 mod endings;
+mod environment;
 mod examples;
 mod failover;
+mod input;
 mod install;
-mod signals;
+mod mpi;
 mod operations;
+mod output;
+mod registry;
+mod signals;
+mod supervision;
 pub mod support;
 
 mod dashboard;

@@ -4,6 +4,7 @@ pub mod hosts;
 mod http;
 mod mpi;
 mod process;
+mod ranks;
 mod site;
 
 use std::{
@@ -15,6 +16,7 @@ pub use hosts::Hosts;
 pub use http::{Http, column};
 pub use mpi::{Mpi, ON_LOOPBACK};
 pub use process::{Drive, FORTE, Finished, Running, command, is_alive, process_state, signal};
+pub use ranks::{AWAIT_GO, noise, process_status};
 pub use rustix::process::Signal;
 pub use site::{Site, everywhere};
 

@@ -1,0 +1,64 @@
+//! Forwarding output, and the memory that a launcher holds while its ranks run.
+
+use std::{
+    fs::{self, File},
+    io::{BufRead, BufReader},
+    process::{Command, Stdio},
+};
+
+use crate::harness::{Bench, Result, heading, hydra, open_mpi, row, status};
+
+const RANKS: usize = 8;
+const LINE_BYTES: usize = 200;
+const LINES: usize = 250_000;
+
+pub fn compare(bench: &Bench) -> Result<()> {
+    let directory = tempfile::tempdir()?;
+    let (lines, received) = (directory.path().join("lines"), directory.path().join("received"));
+    fs::write(&lines, format!("{:1$}\n", "", LINE_BYTES - 1).repeat(LINES))?;
+    let job = format!("-n {RANKS} cat {}", lines.display());
+    let forte = |options: &str| bench.forte(&format!("run --oversubscribe {options} {job}"));
+
+    heading("400 MB of output from 8 ranks", &["Case", "Forte", "Hydra"]);
+    for (case, ours, theirs) in [("Plain", "", ""), ("Tagged", "--tag-output", "-l")] {
+        let hydra = bench.contender("Hydra", hydra(&format!("{theirs} {job}")));
+        bench.race(case, 5, &mut [bench.contender("Forte", forte(ours)), hydra])?;
+    }
+    let torn = |mut command: Command| -> Result<String> {
+        bench.time(command.stdout(File::create(&received)?))?;
+        let mut whole = 0;
+        for line in BufReader::new(File::open(&received)?).split(b'\n') {
+            whole += usize::from(line?.len() == LINE_BYTES - 1);
+        }
+        Ok((RANKS * LINES - whole).to_string())
+    };
+    row(["Lines torn".into(), torn(forte(""))?, torn(hydra(&job))?]);
+    Ok(())
+}
+
+pub fn footprint(bench: &Bench) -> Result<()> {
+    const RANKS: usize = 64;
+    // Each rank names its parent, from which the chain leads up to the launcher.
+    let script = ["sh", "-c", "echo $PPID; exec sleep 2"];
+    heading(
+        "Resident memory of a launcher's own processes, at 64 ranks",
+        &["Forte", "Hydra", "Open MPI"],
+    );
+    let job = format!("-n {RANKS}");
+    let launchers =
+        [bench.forte(&format!("run --oversubscribe {job}")), hydra(&job), open_mpi(&job)];
+    let measure = |mut launcher: Command| -> Result<String> {
+        let mut child = launcher.args(script).stdout(Stdio::piped()).spawn()?;
+        let mut lines = BufReader::new(child.stdout.as_mut().ok_or("no pipe")?).lines();
+        let mut pid: u32 = lines.nth(RANKS - 1).ok_or("too few ranks")??.parse()?;
+        let mut kibibytes = 0;
+        while pid != std::process::id() {
+            kibibytes += status(pid, "VmRSS:")?;
+            pid = status(pid, "PPid:")? as u32;
+        }
+        child.wait()?;
+        Ok(format!("{:.1} MB", kibibytes as f64 * 1024.0 / 1e6))
+    };
+    row(launchers.into_iter().map(measure).collect::<Result<Vec<_>>>()?);
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! Standard input reaches the chosen ranks exactly, at their pace.
+
+use std::{
+    fs::File,
+    io::Write,
+    process::Stdio,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
+
+use crate::support::*;
+
+#[test]
+fn input_goes_to_one_rank_or_all_or_none() {
+    everywhere(|site| {
+        for (option, expected) in [
+            ("", ["0 hi", "1", "2"]),
+            ("--stdin 1", ["0", "1 hi", "2"]),
+            ("--stdin all", ["0 hi", "1 hi", "2 hi"]),
+            ("--stdin none", ["0", "1", "2"]),
+        ] {
+            let ran = site.spread(3, option, "echo $FORTE_RANK $(cat)").feed("hi\n").ok();
+            assert_eq!(ran.sorted_lines(), expected, "{option}");
+        }
+    });
+}
+
+#[test]
+fn input_of_any_size_arrives_intact_from_a_file_or_a_pipe() {
+    everywhere(|site| {
+        for length in [0, 105_000, 20_000_000] {
+            site.write("bytes", noise(length));
+            let mut compare = site.spread(2, "--stdin all", "cmp - bytes");
+            compare.stdin(File::open(site.path("bytes")).unwrap()).finish().ok();
+            compare.feed(noise(length)).ok();
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_does_not_read_yet_holds_the_writer_back() {
+    everywhere(|site| {
+        let script = format!("echo ready; {AWAIT_GO}; wc -c");
+        let mut running = site.spread(1, "", &script).stdin(Stdio::piped()).start();
+        let (mut stdin, written) = (running.stdin(), &AtomicUsize::new(0));
+        running.wait_for_stdout("ready", 1);
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                for _ in 0..1000 {
+                    stdin.write_all(&[0; 100_000]).unwrap();
+                    written.fetch_add(100_000, Relaxed);
+                }
+            });
+            thread::sleep(Duration::from_millis(500));
+            let early = written.load(Relaxed);
+            site.write("go", "");
+            assert!(early < 2 << 20, "{early} bytes were taken");
+        });
+        assert_eq!(running.finish().ok().stdout, "ready\n100000000\n");
+    });
+}
+
+#[test]
+fn a_dialogue_works_and_open_input_does_not_delay_the_end() {
+    everywhere(|site| {
+        let script = "printf 'name? '; read name; echo hello $name";
+        let mut running = site.spread(1, "", script).stdin(Stdio::piped()).start();
+        let mut stdin = running.stdin();
+        running.wait_for_stdout("name? ", 1);
+        stdin.write_all(b"world\n").unwrap();
+        assert_eq!(running.finish().ok().stdout, "name? hello world\n");
+    });
+}
+
+#[test]
+fn a_rank_may_leave_its_input_unread() {
+    everywhere(|site| {
+        assert_eq!(site.shell("yes | forte run -n 1 head -n 1").finish().ok().stdout, "y\n");
+    });
+}
+
+#[test]
+fn without_forwarding_a_shell_loop_keeps_its_input() {
+    everywhere(|site| {
+        let mut each =
+            site.shell("while read line; do forte run -n 1 --stdin none echo $line; done");
+        assert_eq!(each.feed("a\nb\nc\n").ok().stdout, "a\nb\nc\n");
+    });
+}
+
+#[test]
+fn input_survives_the_loss_of_servers_and_of_the_agent() {
+    let site = Site::cluster(1, 1);
+    let bytes = noise(4_000_000);
+    site.write("bytes", &bytes);
+    let script = format!("(head -c 1000000; touch part; {AWAIT_GO}; cat) | cmp - bytes");
+    let running = site.run("-n 1", &script).stdin(File::open(site.path("bytes")).unwrap()).start();
+    wait_until("part of the input to be read", || site.path("part").exists());
+    let status = site.json("cluster status");
+    for member in status["servers"].as_array().unwrap().iter().chain([&status["nodes"][0]]) {
+        Site::kill(member);
+        site.revive();
+    }
+    site.write("go", "");
+    running.finish().ok();
+}
