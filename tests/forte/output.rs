@@ -155,7 +155,7 @@ fn each_rank_can_have_its_own_files() {
         site.spread(1, "--output-filename file", "true")
             .finish()
             .exits(2)
-            .says("output files under file");
+            .says("cannot create output files");
     });
 }
 

@@ -156,8 +156,6 @@ fn a_timeout_can_collect_every_ranks_stack() {
 #[test]
 fn without_gdb_a_timeout_says_so_and_still_stops_the_job() {
     let site = Site::standalone();
-    let ran = site
-        .forte("run -n 1 --timeout 0.3 --get-stack-traces -x PATH=/nowhere /bin/sleep 600")
-        .finish();
-    ran.exits(124).says("cannot collect stacks: gdb");
+    let mut run = site.forte("run -n 1 --timeout 0.3 --get-stack-traces /bin/sleep 600");
+    run.env("PATH", "/nowhere").finish().exits(124).says("cannot collect stacks: gdb");
 }

@@ -101,9 +101,8 @@ fn serve(requests: UnixStream, first: OwnedFd) -> io::Result<()> {
         rustix::io::retry_on_intr(|| poll(&mut ready[..1 + usize::from(agent_alive)], None))?;
         let [ended, requested] = ready.map(|fd| !fd.revents().is_empty());
         if ended {
-            signals.clear();
             let mut killed = Vec::new();
-            tree::reap(|pid, status| {
+            tree::reap(&signals, |pid, status| {
                 killed.extend(wards.remove(&pid).filter(|_| status.exit_status() != Some(0)));
             });
             if !killed.is_empty() {

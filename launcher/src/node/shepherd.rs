@@ -30,6 +30,7 @@ use std::{
         net::{UnixListener, UnixStream},
     },
     path::PathBuf,
+    rc::Rc,
     time::{Duration, Instant},
 };
 
@@ -42,6 +43,7 @@ use self::{connection::Connection, run::Run};
 use super::{
     litter::Litter,
     nursery::ChildSignals,
+    tree,
     wire::{self, FromShepherd, Home, Order, Start, ToShepherd},
 };
 
@@ -53,7 +55,7 @@ struct Shepherd {
     /// Kept open, because whoever hung up may be waiting for the run to be cleared away.
     former_agent: Option<Connection>,
     listener: Option<(UnixListener, PathBuf)>,
-    signals: ChildSignals,
+    signals: Rc<ChildSignals>,
     litter: Litter,
     /// The limit that this process was born with, which is what ranks get.
     descriptor_limit: Rlimit,
@@ -83,7 +85,7 @@ pub(super) fn serve(agent: UnixStream, litter: Litter) -> io::Result<()> {
         agent: Some(Connection::new(agent)),
         former_agent: None,
         listener: None,
-        signals: ChildSignals::new()?,
+        signals: ChildSignals::new()?.into(),
         litter,
         descriptor_limit,
         run: None,
@@ -109,10 +111,8 @@ impl Shepherd {
         let now = Instant::now();
         for source in ready {
             match (source, &mut self.run) {
-                (Source::Children, run) => {
-                    self.signals.clear();
-                    run.iter_mut().for_each(|run| run.reap(now));
-                }
+                (Source::Children, Some(run)) => run.reap(now),
+                (Source::Children, None) => _ = tree::reap(&self.signals, |_, _| {}),
                 (Source::Output, Some(run)) => run.capture.read_ready(now),
                 (Source::Pmi, Some(run)) => run.serve_pmi(now),
                 (Source::Agent, _) => self.hear(now)?,
@@ -129,7 +129,7 @@ impl Shepherd {
     /// not taken for one that was stopped.
     fn wait(&self) -> io::Result<Vec<Source>> {
         let now = Instant::now();
-        let mut watched = vec![(Source::Children, PollFd::new(&self.signals, PollFlags::IN))];
+        let mut watched = vec![(Source::Children, PollFd::new(&*self.signals, PollFlags::IN))];
         let mut due = self.agent.is_none().then(|| now + ORPHAN_CHECK);
         if let Some(run) = &self.run {
             let output =
@@ -178,8 +178,9 @@ impl Shepherd {
         self.finished = None;
         let ranks = start.assignment.share.ranks.clone();
         let listening = start.home.as_ref().map_or(Ok(()), |home| self.listen(home));
-        let run = listening
-            .and_then(|()| Run::new(start, self.litter.try_clone()?, self.descriptor_limit));
+        let run = listening.and_then(|()| {
+            Run::new(start, self.litter.try_clone()?, self.signals.clone(), self.descriptor_limit)
+        });
         let error = match run {
             Ok(run) => {
                 self.run = Some(run);

@@ -7,8 +7,10 @@ use std::{collections::BTreeMap, fs, time::Duration};
 
 use rustix::{
     io::Errno,
-    process::{Pid, Signal, WaitOptions, getpid, kill_process, wait, waitpid},
+    process::{Pid, Signal, WaitOptions, WaitStatus, getpid, kill_process, wait, waitpid},
 };
+
+use super::nursery::ChildSignals;
 
 /// How long a killed process may take to go, as when it is stuck on a dead file server.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -103,7 +105,13 @@ pub(super) fn sweep(spared: impl Fn(Pid) -> bool) {
 }
 
 /// Reaps the children that have ended, and says whether any are left.
-pub(super) fn reap(mut ended: impl FnMut(Pid, rustix::process::WaitStatus)) -> bool {
+pub(super) fn reap(signals: &ChildSignals, mut ended: impl FnMut(Pid, WaitStatus)) -> bool {
+    // `wait` goes by age, but the first to fail is the one that brought the others down.
+    if let Some(Ok(Some((pid, status)))) =
+        signals.take().map(|first| waitpid(Some(first), WaitOptions::NOHANG))
+    {
+        ended(pid, status);
+    }
     loop {
         match wait(WaitOptions::NOHANG) {
             Ok(Some((pid, status))) => ended(pid, status),

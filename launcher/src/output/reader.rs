@@ -105,7 +105,6 @@ struct Holder {
 /// What a reader needs to know of a job.
 #[derive(Clone, Debug, PartialEq)]
 struct Outline {
-    job: JobId,
     spools: Vec<Origin>,
     children: Vec<JobId>,
     /// The attempt that may still write, unless the job has ended.
@@ -120,7 +119,6 @@ impl Outline {
         });
         let launched = job.run.shares.keys().filter(|_| job.run.step >= Step::Launch);
         Self {
-            job: job.id,
             spools: earlier.chain(launched.map(|node| origin(job.attempt, node))).collect(),
             children: job.children.clone(),
             current: job.ended.is_none().then_some(job.attempt),
@@ -140,6 +138,8 @@ struct Lane {
     origin: Origin,
     offset: u64,
     follow: bool,
+    /// Where the spool ended when first read, so that a glance never chases a fast writer.
+    until: Option<u64>,
     tail: Option<u64>,
     /// For a reader in this process, the offset moves with each call.
     hold: Option<(Holder, u64)>,
@@ -200,9 +200,11 @@ impl Reader {
                         self.finish_lane(lane.origin.run());
                     }
                     if let Some(ranks) = &self.query.ranks {
-                        batch.entries.retain(
-                            |it| !matches!(it, Entry::Text(text) if !ranks.contains(text.rank)),
-                        );
+                        let is_own = batch.origin.job == self.job;
+                        batch.entries.retain(|entry| match entry {
+                            Entry::Text(text) => is_own && ranks.contains(text.rank),
+                            Entry::Gap(_) => is_own,
+                        });
                     }
                     return Ok(Some(batch));
                 }
@@ -217,10 +219,9 @@ impl Reader {
         }
     }
 
-    fn take_in(&mut self, Outline { job, spools, children, current }: Outline) {
-        if self.query.ranks.is_none() || job != self.job {
-            children.into_iter().for_each(|child| self.include(child));
-        }
+    fn take_in(&mut self, Outline { spools, children, current }: Outline) {
+        // Children are read even when filtered out, or they would be held back for this reader.
+        children.into_iter().for_each(|child| self.include(child));
         for origin in spools {
             let ending = self.endings.entry(origin.run()).or_default();
             if current != Some(origin.attempt) {
@@ -253,6 +254,7 @@ impl Reader {
                 origin,
                 offset,
                 follow: self.query.follow,
+                until: None,
                 tail: self.query.tail.filter(|_| offset == 0),
                 hold: self.holder.map(|holder| (holder, offset)),
                 over: self.endings.entry(run).or_default().clone(),
@@ -286,6 +288,9 @@ impl Lane {
         let mut unreachable_since = None;
         let (entries, last, goes_on) = loop {
             let over = self.over.is_cancelled();
+            if self.is_hopeless(over, unreachable_since) {
+                break (vec![Entry::Gap(Gap::Unreachable)], self.follow, false);
+            }
             let answer = tokio::select! {
                 answer = self.runtime.call(&self.origin.node, self.call(over)) => answer,
                 // A node that never heard of the run would wait for it.
@@ -296,13 +301,10 @@ impl Lane {
                 Ok(Answer::Gap(gap)) => break (vec![Entry::Gap(gap)], true, false),
                 Ok(_) if self.follow => {}
                 Ok(_) => break (Vec::new(), false, false),
-                Err(_)
-                    if self
-                        .is_hopeless(over, *unreachable_since.get_or_insert_with(Instant::now)) =>
-                {
-                    break (vec![Entry::Gap(Gap::Unreachable)], self.follow, false);
+                Err(_) => {
+                    unreachable_since.get_or_insert_with(Instant::now);
+                    sleep(RETRY).await;
                 }
-                Err(_) => sleep(RETRY).await,
             }
         };
         let batch = Batch { origin: self.origin.clone(), entries, next: self.offset, last };
@@ -323,7 +325,7 @@ impl Lane {
     /// The entries of `page`, whether they are the last, and whether the lane goes on.
     fn turn(
         &mut self,
-        Page { offset, records, caught_up, last }: Page,
+        Page { offset, records, remaining, last }: Page,
     ) -> (Vec<Entry>, bool, bool) {
         let skipped = offset.saturating_sub(self.offset);
         let lost = (self.tail.take().is_none() && skipped > 0)
@@ -334,17 +336,18 @@ impl Lane {
             entries.push(Entry::Gap(Gap::Unreadable));
             return (entries, true, false);
         }
-        (entries, last, !last && (self.follow || self.over.is_cancelled() || !caught_up))
+        let until = *self.until.get_or_insert(self.offset.saturating_add(remaining));
+        (entries, last, !last && (self.follow || self.over.is_cancelled() || self.offset < until))
     }
 
-    /// Whether to give up on a node that this server has had no link to `since` then.
-    fn is_hopeless(&self, over: bool, since: Instant) -> bool {
-        let is_lost = self
-            .runtime
-            .view(|state| state.node(self.origin.node.as_str()).is_none_or(|node| node.lost));
-        // Agents dial every server, so by now another server is no more likely to reach it.
+    /// Whether to give up on the node, which this server may have had no link to for a while.
+    fn is_hopeless(&self, over: bool, unreachable_since: Option<Instant>) -> bool {
+        let node = self.origin.node.as_str();
+        let is_lost = || self.runtime.view(|state| state.node(node).is_none_or(|node| node.lost));
+        // Agents dial every server, so by then another server is no more likely to reach it.
         let patience =
             if self.follow { 2 * self.runtime.config().node_timeout } else { GLANCE_PATIENCE };
-        (over || !self.follow) && (is_lost || since.elapsed() > patience)
+        let is_overdue = unreachable_since.is_some_and(|since| since.elapsed() > patience);
+        (over || !self.follow) && (is_overdue || is_lost())
     }
 }

@@ -35,8 +35,8 @@ pub struct Page {
     pub offset: u64,
     /// The records.
     pub records: Bytes,
-    /// They reach the end of what has been written so far.
-    pub caught_up: bool,
+    /// How much has been written after them.
+    pub remaining: u64,
     /// They reach the end, and nothing more will be written.
     pub last: bool,
 }
@@ -168,9 +168,9 @@ pub(crate) fn read(file: &File, offset: u64) -> io::Result<Page> {
             if records.is_empty() && available > 0 {
                 return Err(io::ErrorKind::InvalidData.into());
             }
-            let caught_up = records.len() as u64 == available;
-            let last = caught_up && seen.complete;
-            return Ok(Page { offset, records: records.into(), caught_up, last });
+            let remaining = available - records.len() as u64;
+            let last = remaining == 0 && seen.complete;
+            return Ok(Page { offset, records: records.into(), remaining, last });
         }
     }
 }
@@ -233,7 +233,7 @@ mod tests {
         let mut writer = writer();
         writer.append(&record(0, 10), None).unwrap();
         let page = read(writer.file(), 0).unwrap();
-        assert!(page.caught_up && !page.last);
+        assert!(page.remaining == 0 && !page.last);
         writer.complete().unwrap();
         assert!(read(writer.file(), 0).unwrap().last);
     }

@@ -81,7 +81,7 @@ fn an_attached_reader_that_is_far_behind_loses_nothing_with_its_server() {
 #[test]
 fn a_full_disk_costs_an_attached_reader_nothing() {
     let site = Site::cluster(1, 1);
-    std::os::unix::fs::symlink("/dev/full", site.path("cluster/node1/output/1.0")).unwrap();
+    std::os::unix::fs::symlink("/dev/full", site.path("cluster/node1/state/output/1.0")).unwrap();
     let ran = site.run("-n 1", &counting(50_000)).finish().ok();
     assert_counted(ran.stdout.lines(), 1, 50_000);
 }

@@ -184,8 +184,7 @@ impl Spools {
     /// Reads at `offset`. `over` says that the run has ended, and `expired` which jobs' spools may
     /// have been deleted.
     pub fn read(&self, run: RunId, offset: u64, over: bool, expired: JobId) -> Answer {
-        let nothing =
-            |last| Answer::Page(Page { offset, caught_up: true, last, ..Page::default() });
+        let nothing = |last| Answer::Page(Page { offset, last, ..Page::default() });
         let spool = match self.spools.get(&run) {
             Some(spool) if spool.written => spool,
             Some(_) => return nothing(false),
@@ -199,7 +198,9 @@ impl Spools {
             None => on_disk(),
             // What came before the disk failed is still there.
             Some(Ok(later)) if later.offset > offset => match on_disk() {
-                Ok(page) if !page.records.is_empty() => Ok(Page { caught_up: false, ..page }),
+                Ok(page) if !page.records.is_empty() => {
+                    Ok(Page { remaining: later.offset.saturating_sub(offset), ..page })
+                }
                 _ => Ok(later),
             },
             Some(page) => page,
@@ -208,10 +209,7 @@ impl Spools {
             Ok(page) if page.records.is_empty() && !page.last && !spool.live => {
                 Answer::Gap(Gap::CutShort)
             }
-            Ok(page) => Answer::Page(Page {
-                caught_up: page.caught_up && (page.last || spool.live),
-                ..page
-            }),
+            Ok(page) => Answer::Page(page),
             // Its shepherd is only just creating it.
             Err(error) if spool.live && error.kind() == io::ErrorKind::UnexpectedEof => {
                 nothing(false)

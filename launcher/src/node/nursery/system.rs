@@ -94,9 +94,13 @@ impl ChildSignals {
         }
     }
 
-    /// Call this before reaping, so that no exit goes unnoticed.
-    pub fn clear(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; size_of::<libc::signalfd_siginfo>()]);
+    /// The first child to have ended since the last call. Call this before reaping, so that no
+    /// exit goes unnoticed.
+    pub fn take(&self) -> Option<Pid> {
+        let mut signal = [0; size_of::<libc::signalfd_siginfo>()];
+        rustix::io::read(&self.0, &mut signal).ok()?;
+        let pid = signal[std::mem::offset_of!(libc::signalfd_siginfo, ssi_pid)..].first_chunk()?;
+        Pid::from_raw(i32::from_ne_bytes(*pid).max(0))
     }
 }
 

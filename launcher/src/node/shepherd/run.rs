@@ -29,6 +29,7 @@ use super::{
 use crate::{
     node::{
         litter::Litter,
+        nursery::ChildSignals,
         tree,
         wire::{FromShepherd, Order, Start, uptime},
     },
@@ -42,6 +43,7 @@ pub(super) struct Run {
     start: Box<Start>,
     descriptor_limit: Rlimit,
     litter: Litter,
+    signals: Rc<ChildSignals>,
     roster: Roster,
     pub capture: Capture,
     pub feed: Feed,
@@ -64,6 +66,7 @@ impl Run {
     pub fn new(
         mut start: Box<Start>,
         litter: Litter,
+        signals: Rc<ChildSignals>,
         descriptor_limit: Rlimit,
     ) -> io::Result<Self> {
         let now = Instant::now();
@@ -89,6 +92,7 @@ impl Run {
             suspended: false,
             leftovers: Leftovers::None,
             litter,
+            signals,
             start,
         };
         seat.ranks.iter().for_each(|rank| run.roster.enroll(rank, 0, seat.clone(), now));
@@ -196,7 +200,8 @@ impl Run {
 
     /// Takes note of the children that have ended.
     pub fn reap(&mut self, now: Instant) {
-        let any_left = tree::reap(|pid, status| self.reaped(pid, status, now));
+        let any_left =
+            tree::reap(&self.signals.clone(), |pid, status| self.reaped(pid, status, now));
         if !any_left && self.leftovers != Leftovers::None {
             self.leftovers = Leftovers::None;
             self.capture.close(now);
