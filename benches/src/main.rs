@@ -8,6 +8,7 @@ pub mod etcd;
 mod failover;
 pub mod harness;
 mod launch;
+mod mapping;
 mod mpi;
 mod output;
 #[cfg(feature = "etcd")]
@@ -27,6 +28,7 @@ type Comparison = fn(&Bench) -> Result<()>;
 const COMPARISONS: &[(&str, Comparison)] = &[
     // In the order in which `all` runs them.
     ("launch", launch::compare),
+    ("mapping", mapping::compare),
     ("open-mpi-4", |bench| mpi::OPEN_MPI_4.start_up(bench)),
     ("open-mpi-5", |bench| mpi::OPEN_MPI_5.start_up(bench)),
     ("mpich-4", |bench| mpi::MPICH_4.start_up(bench)),

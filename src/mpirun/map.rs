@@ -5,9 +5,10 @@ use std::{
     sync::Arc,
 };
 
+use forte_api::MappedRank;
 use forte_launcher::resources;
 use forte_statemachine::{
-    CpuSet, NodeName, Rank,
+    CpuSet, Rank,
     placement::{self, Candidate, NodeShare, NodeSpec, Placement, Topology, Usage, hostlist},
 };
 use serde::{Serialize, Serializer};
@@ -56,8 +57,8 @@ pub fn show_map(job: &Invocation, placed: &Placement) {
     if display.map {
         text += &map_table(job, placed);
     }
-    for Seat { rank, node, cpus, .. } in seats(placed).filter(|_| display.bindings) {
-        let to = cpus.map_or("not bound".into(), |cpus| {
+    for MappedRank { rank, node, cpus, .. } in seats(placed).filter(|_| display.bindings) {
+        let to = cpus.map(CpuSet::from_iter).map_or("not bound".into(), |cpus| {
             format!("bound to {} {cpus}", if cpus.len() == 1 { "CPU" } else { "CPUs" })
         });
         text += &plain_lines(&format!("forte: rank {rank} on {node} is {to}"));
@@ -74,56 +75,41 @@ struct Map<'a> {
     ranks: &'a Placement,
 }
 
-#[derive(Serialize)]
-struct Seat<'a> {
-    rank: Rank,
-    app: usize,
-    node: &'a NodeName,
-    local_rank: u32,
-    #[serde(serialize_with = "each_cpu")]
-    cpus: Option<CpuSet>,
-    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "each_device")]
-    devices: Vec<(&'a str, CpuSet)>,
-}
-
 fn each_seat<S: Serializer>(placed: &Placement, to: S) -> Result<S::Ok, S::Error> {
     to.collect_seq(seats(placed))
 }
 
-fn each_cpu<S: Serializer>(cpus: &Option<CpuSet>, to: S) -> Result<S::Ok, S::Error> {
-    cpus.as_ref().map(|cpus| Vec::from_iter(cpus.iter())).serialize(to)
-}
-
-fn each_device<S: Serializer>(devices: &[(&str, CpuSet)], to: S) -> Result<S::Ok, S::Error> {
-    to.collect_map(devices.iter().map(|(name, ids)| (name, Vec::from_iter(ids.iter()))))
-}
-
 /// Every rank, in order.
-fn seats(placed: &Placement) -> impl Iterator<Item = Seat<'_>> {
+fn seats(placed: &Placement) -> impl Iterator<Item = MappedRank> {
     let mut ranks: Vec<(Rank, u32, &NodeShare)> = (placed.shares.iter())
         .flat_map(|share| {
             share.ranks.iter().zip(0..).map(move |(rank, local)| (rank, local, share))
         })
         .collect();
     ranks.sort_unstable_by_key(|&(rank, ..)| rank);
-    ranks.into_iter().map(|(rank, local_rank, share)| Seat {
+    ranks.into_iter().map(|(rank, local_rank, share)| MappedRank {
         rank,
         app: placed.app_of(rank).unwrap_or(0),
-        node: &share.node,
+        node: share.node.clone(),
         local_rank,
-        cpus: share.cpus(local_rank),
-        devices: share.devices(local_rank).collect(),
+        node_rank: share.node_rank(local_rank),
+        cpus: share.cpus(local_rank).map(|cpus| cpus.iter().collect()),
+        devices: share
+            .devices(local_rank)
+            .map(|(name, ids)| (name.into(), ids.iter().collect()))
+            .collect(),
     })
 }
 
 fn map_table(job: &Invocation, placed: &Placement) -> String {
     let mut table = Table::new(["RANK", "NODE", "LOCAL", "CPUS", "DEVICES", "PROGRAM"]);
-    for Seat { rank, app, node, local_rank, cpus, devices } in seats(placed) {
-        let devices = devices.iter().map(|(name, ids)| format!("{name}:{ids}"));
+    for MappedRank { rank, app, node, local_rank, cpus, devices, .. } in seats(placed) {
+        let devices =
+            devices.into_iter().map(|(name, ids)| format!("{name}:{}", CpuSet::from_iter(ids)));
         let devices = or_dash(devices.reduce(|all, next| format!("{all} {next}")));
         let program = or_dash(job.spec.apps.get(app).and_then(|app| app.argv.first()));
-        let cpus = cpus.map_or("any".into(), |cpus| cpus.to_string());
-        table.row([&rank, node, &local_rank, &cpus, &devices, &program]);
+        let cpus = cpus.map_or("any".into(), |cpus| CpuSet::from_iter(cpus).to_string());
+        table.row([&rank, &node, &local_rank, &cpus, &devices, &program]);
     }
     let nodes = |oversubscribed_only: bool| {
         let shares =

@@ -5,20 +5,20 @@
 mod cleanup;
 mod cluster;
 mod commands;
+mod dashboard;
 mod endings;
 mod environment;
 mod examples;
 mod failover;
+mod gates;
+mod http;
 mod input;
 mod install;
 mod mpi;
 mod operations;
 mod output;
+mod placement;
 mod registry;
 mod signals;
 mod supervision;
 pub mod support;
-
-mod dashboard;
-mod gates;
-mod http;

@@ -187,7 +187,7 @@ pub const DEBUGGING: &[Opt] = &[
 
 #[rustfmt::skip]
 pub const GENERAL: &[Opt] = &[
-    opt("json", "", "Print a dry run, a detached job or an error as JSON",
+    opt("json", "", "Print a dry run, or a mistake in the options, as JSON",
         |d, _| set(&mut d.client.context.json, true)),
     opt("quiet q", "", "Leave out Forte's own messages",
         |d, _| set(&mut d.client.quiet, true)),

@@ -6,7 +6,7 @@
 use std::rc::Rc;
 
 use super::{
-    Level,
+    Level, SlotList,
     layout::{Layout, Object},
     rules::{Fit, Rules},
 };
@@ -24,6 +24,23 @@ pub(super) struct Claim {
     /// The first thread claimed.
     pub thread: u32,
     pub cpus: Rc<CpuSet>,
+}
+
+/// A CPU list, resolved for one node.
+pub(super) struct Listed {
+    units: Vec<Vec<u32>>,
+    pub threads: Vec<u32>,
+    cpus: Rc<CpuSet>,
+}
+
+impl Listed {
+    pub fn new(list: &SlotList, layout: &Layout, unit: Level) -> Option<Self> {
+        let mut units = list.resolve(layout, unit)?;
+        let mut seen = CpuSet::new();
+        units.retain(|unit| seen.insert(unit[0]));
+        let threads = units.concat();
+        Some(Self { cpus: Rc::new(layout.cpus(&threads)), threads, units })
+    }
 }
 
 impl Cpus {
@@ -57,24 +74,26 @@ impl Cpus {
         Some(Claim { thread: unit.threads[0], cpus })
     }
 
-    /// Claims CPUs for one rank from the units of a CPU list.
-    pub fn claim_listed(&mut self, units: &[Vec<u32>], rules: &Rules) -> Option<Claim> {
-        let policy = rules.policy;
-        if policy.ordered || policy.cpus_per_rank.is_some() {
-            return self.claim_several(&units.iter().map(Vec::as_slice).collect::<Vec<_>>(), rules);
+    /// Claims CPUs for one rank from a CPU list.
+    pub fn claim_listed(&mut self, list: &Listed, rules: &Rules) -> Option<Claim> {
+        if rules.policy.ordered || rules.policy.cpus_per_rank.is_some() {
+            return self
+                .claim_several(&Vec::from_iter(list.units.iter().map(Vec::as_slice)), rules);
         }
-        let whole = self.exactly(&units.concat())?;
-        match units.iter().find(|unit| self.is_free(unit)) {
+        let thread = *list.threads.first().filter(|_| list.cpus.is_disjoint(&self.held))?;
+        match list.units.iter().find(|unit| self.is_free(unit)) {
             Some(unit) => self.mark(unit, true),
             None if rules.fit == Fit::Loose => {}
             None => return None,
         }
-        Some(whole)
+        Some(Claim { thread, cpus: Rc::clone(&list.cpus) })
     }
 
     /// Claims `threads`, even if ranks of this job have them.
     pub fn claim_exactly(&mut self, threads: &[u32]) -> Option<Claim> {
-        self.exactly(threads).inspect(|_| self.mark(threads, true))
+        let cpus = Some(self.layout.cpus(threads)).filter(|cpus| cpus.is_disjoint(&self.held))?;
+        self.mark(threads, true);
+        Some(Claim { thread: *threads.first()?, cpus: Rc::new(cpus) })
     }
 
     /// Lets `threads` be claimed again, for a job that allows overloading.
@@ -85,15 +104,15 @@ impl Cpus {
         }
     }
 
-    fn exactly(&self, threads: &[u32]) -> Option<Claim> {
-        let cpus = Some(self.layout.cpus(threads)).filter(|cpus| cpus.is_disjoint(&self.held))?;
-        Some(Claim { thread: *threads.first()?, cpus: Rc::new(cpus) })
-    }
-
     fn claim_several(&mut self, units: &[&[u32]], rules: &Rules) -> Option<Claim> {
         let width = rules.policy.cpus_per_rank.unwrap_or(1) as usize;
         let stride = rules.policy.stride.unwrap_or(1) as usize;
-        let chosen = (0..units.len()).filter(|&at| self.is_free(units[at])).find_map(|first| {
+        // A later start in the same series of steps has fewer units to choose from.
+        let mut tried = vec![false; stride.min(units.len())];
+        let is_start = |&at: &usize| {
+            self.is_free(units[at]) && !std::mem::replace(&mut tried[at % stride], true)
+        };
+        let chosen = (0..units.len()).filter(is_start).find_map(|first| {
             let steps = units[first..].iter().step_by(stride).copied();
             let free: Vec<_> = steps.filter(|unit| self.is_free(unit)).take(width).collect();
             (free.len() == width).then_some(free)

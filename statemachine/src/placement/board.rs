@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, rc::Rc};
 
 use super::{
     Candidate, Host, Level, MapBy, NodeShare, NodeSpec, PlacementError,
-    binding::{Claim, Cpus},
+    binding::{Claim, Cpus, Listed},
     layout::Layout,
     pool::{Pool, Room},
     rules::Rules,
@@ -39,6 +39,8 @@ pub(super) struct Site<'a> {
     room: Room,
     pub seats: Vec<Seat>,
     pub cpus: Option<Cpus>,
+    /// The current program's CPU list.
+    listed: Option<Listed>,
     /// By resource: how many devices are free, and which rank wants how many.
     devices: BTreeMap<&'a str, (u32, BTreeMap<usize, u32>)>,
     binding_required: bool,
@@ -90,6 +92,7 @@ impl<'a> Board<'a> {
     /// Starts on a program. One with hosts of its own gets the slots that it lists and, as under
     /// Open MPI 5 unless mapped by slot, those that earlier programs listed but left empty.
     pub fn begin(&mut self, own_hosts: &[Host], rules: &Rules) {
+        self.sites.iter_mut().for_each(|site| site.listed = None);
         self.ceilings.clear();
         for (node, own) in self.pool.add_up(own_hosts.iter()) {
             let ranks = self.ranks_on(node);
@@ -167,6 +170,7 @@ impl<'a> Board<'a> {
                 room: self.pool.room(node),
                 seats: Vec::new(),
                 cpus: None,
+                listed: None,
                 devices: BTreeMap::new(),
                 binding_required: false,
                 unbound: false,
@@ -274,13 +278,15 @@ impl Site<'_> {
                 let Some(binding) = rules.binding else { return Ok(unbound(object.threads[0])) };
                 let claim = match &rules.policy.cpu_list {
                     Some(list) => {
-                        let units = list.resolve(&layout, rules.unit).ok_or_else(|| {
-                            PlacementError::NoSuchCpu {
+                        if self.listed.is_none() {
+                            self.listed = Listed::new(list, &layout, rules.unit);
+                        }
+                        let listed =
+                            self.listed.as_ref().ok_or_else(|| PlacementError::NoSuchCpu {
                                 list: list.to_string(),
                                 node: spec.name.clone(),
-                            }
-                        })?;
-                        claim_or_overload(&units.concat(), &|cpus| cpus.claim_listed(&units, rules))
+                            })?;
+                        claim_or_overload(&listed.threads, &|cpus| cpus.claim_listed(listed, rules))
                     }
                     None => {
                         let scope = if cycling { &layout.objects(Level::Board)[0] } else { object };

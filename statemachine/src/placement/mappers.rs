@@ -141,13 +141,22 @@ impl Task<'_, '_> {
                 .collect(),
         };
         blocks.retain(|&(node, _)| !pool.is_excluded(node));
-        self.in_turns(blocks, |task, &mut (node, slots)| {
-            for _ in 0..task.rules.policy.per_resource.unwrap_or(slots) {
+        blocks
+            .iter_mut()
+            .for_each(|(_, size)| *size = self.rules.policy.per_resource.unwrap_or(*size));
+        // On the job's own hosts, a program goes on from where the one before stopped.
+        let lap = blocks.iter().fold(0_u32, |lap, &(_, size)| lap.saturating_add(size));
+        let mut dealt =
+            if self.hosts == pool.plan.hosts { self.ranks.start % lap.max(1) } else { 0 };
+        self.in_turns(blocks, |task, &mut (node, size)| {
+            let skipped = dealt.min(size);
+            dealt -= skipped;
+            for _ in skipped..size {
                 if !task.seat(node, Spot::Any(0), Limit::Oversubscribed)? {
                     return Ok(false);
                 }
             }
-            Ok(slots > 0)
+            Ok(size > 0)
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use super::{Level, PolicyError, layout::Layout, text::stored_as_text};
+use super::{Level, MAX_CPUS, PolicyError, layout::Layout, text::stored_as_text};
 use crate::CpuSet;
 
 /// A list of cores, in the order written.
@@ -37,6 +37,9 @@ impl SlotList {
                 }
             }
             listed.extend(found.iter().map(|object| object.threads.clone()));
+            if listed.len() > MAX_CPUS as usize {
+                return None;
+            }
         }
         Some(listed)
     }
