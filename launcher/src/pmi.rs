@@ -55,7 +55,8 @@ pub enum Notice {
     },
     /// Something to say on a rank's stderr, for which its protocol has no room.
     Remark(Rank, String),
-    /// A file or tree to delete when the job ends. Dropping the server deletes it too.
+    /// A file or tree that the server deletes after its last rank, or when dropped. Someone else
+    /// must, if the shepherd is killed.
     Cleanup(PathBuf),
     /// A message for the leader's hub.
     Hub(Upstream),

@@ -127,6 +127,9 @@ static int sessions(void)
     MPI_Group_size(world, &size);
     int range[1][3] = {{rank % 2, size - 1, 2}};
     MPI_Group_range_incl(world, 1, range, &half);
+#if defined(MPICH_NUMVERSION) && MPICH_NUMVERSION < 40100000
+    count_group(world, "first"); /* This version must start with the world. */
+#endif
     int some = count_group(half, rank % 2 ? "odd" : "even");
     printf("%d: %d of %d\n", rank, some, count_group(world, "all"));
     MPI_Group_free(&half);

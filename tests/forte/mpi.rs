@@ -2,6 +2,7 @@
 
 mod applications;
 mod dynamic;
+mod mpi4py;
 mod start;
 mod tuning;
 

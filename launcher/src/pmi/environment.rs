@@ -19,7 +19,8 @@ use uuid::Uuid;
 
 pub(super) use self::locality::{Locality, localities};
 use self::tuning::Settings;
-use super::world::View;
+use super::{World, world::View};
+use crate::resources::{host_name, is_this_host};
 
 pub(super) type Variables = Vec<(OsString, OsString)>;
 
@@ -78,11 +79,13 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    pub fn holding(share: &NodeShare) -> Self {
+    pub fn holding(share: &NodeShare, world: &World) -> Self {
         let cpus = rustix::thread::sched_getaffinity(None).map_or(u32::MAX, |cpus| cpus.count());
+        // Tunnels, too, give many nodes one address, but those are named after their machines.
+        let cohabiting = || world.most_at_one_address > cpus && !is_this_host(share.node.as_str());
         Self {
-            hostname: rustix::system::uname().nodename().to_string_lossy().into(),
-            crowded: share.oversubscribed || share.ranks.len() > cpus,
+            hostname: host_name(),
+            crowded: share.oversubscribed || share.ranks.len() > cpus || cohabiting(),
         }
     }
 }

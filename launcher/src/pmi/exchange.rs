@@ -201,6 +201,10 @@ impl<T> Exchange<T> {
         self.exits_unsent = !self.exited.is_empty();
     }
 
+    pub fn have_all_exited(&self) -> bool {
+        self.view.local.is_subset(&self.exited)
+    }
+
     pub fn deliver(&mut self, message: FromHub) {
         match message {
             FromHub::Fetched(query, entries) => self.store.fetched(&query, entries, &mut self.out),

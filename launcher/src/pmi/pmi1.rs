@@ -2,6 +2,7 @@
 //!
 //! Version 1.2 adds barriers among groups of ranks, which MPICH 5 needs for MPI sessions.
 
+mod shared_memory;
 mod wire;
 
 use std::{collections::BTreeMap, ffi::OsStr, os::unix::ffi::OsStrExt};
@@ -91,6 +92,9 @@ pub(super) fn serve<T>(exchange: &mut Exchange<T>, rank: Rank, request: &Request
                 return Step::Reply(line("response_to_init", format!("{refusal} {version}")));
             }
             exchange.initialize(rank);
+            for path in shared_memory::named_after(exchange.view()) {
+                exchange.notify(Notice::Cleanup(path));
+            }
             reply("response_to_init", version)
         }
         "get_maxes" => {
@@ -146,6 +150,9 @@ fn put<T>(exchange: &mut Exchange<T>, command: &Command) -> Result<Outcome, Fail
     let (key, value) = command.field("key").zip(command.field("value")).ok_or(Failure::Invalid)?;
     if key.len() > MAX_KEY_BYTES || value.len() > MAX_VALUE_BYTES {
         return Err(Failure::TooLarge);
+    }
+    if let Some(path) = command.text("value").and_then(shared_memory::announced_in) {
+        exchange.notify(Notice::Cleanup(path));
     }
     exchange.put(Key::Named(key.clone()), value.clone(), value.clone())?;
     Ok(Outcome::Answer(Answer::Done))

@@ -77,7 +77,8 @@ impl Server {
             epoll::EventFlags::IN,
         )?;
 
-        let (view, machine) = (View { world, local: share.ranks.clone() }, Machine::holding(share));
+        let machine = Machine::holding(share, &world);
+        let view = View { world, local: share.ranks.clone() };
         let environment = Environment::new(view.clone(), machine.clone(), share, address);
         Ok(Self {
             epoll,
@@ -160,7 +161,19 @@ impl Server {
             self.close(id);
         }
         self.service.exchange.rank_exited(rank);
-        self.finish_round()
+        let notices = self.finish_round();
+        // The job may go on for long elsewhere.
+        if self.service.exchange.have_all_exited() {
+            self.clean_up();
+        }
+        notices
+    }
+
+    fn clean_up(&mut self) {
+        for path in std::mem::take(&mut self.litter) {
+            // A rank that finalizes removes most of these itself.
+            fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)).ok();
+        }
     }
 
     fn open(&mut self, fd: OwnedFd, rank: Option<Rank>) -> io::Result<ConnectionId> {
@@ -269,9 +282,6 @@ impl AsFd for Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        for path in &self.litter {
-            // A rank that finalizes removes most of these itself.
-            fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)).ok();
-        }
+        self.clean_up();
     }
 }

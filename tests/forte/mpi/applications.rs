@@ -1,6 +1,6 @@
 //! Programs and test suites that others wrote.
 
-use std::fs;
+use std::{fs, time::Duration};
 
 use crate::support::*;
 
@@ -16,7 +16,8 @@ fn hpcc_passes_its_own_checks() {
     let example = fs::read_to_string("/usr/share/doc/hpcc/examples/_hpccinf.txt").unwrap();
     on_one_node_and_on_three(|site| {
         site.write("hpccinf.txt", example.replace("1000         Ns", "200          Ns"));
-        site.run_mpi("-n 4 --map-by node hpcc").finish().ok();
+        let hpcc = site.run_mpi("-n 4 --map-by node hpcc").start();
+        hpcc.finish_within(Duration::from_mins(5)).ok();
         assert!(site.read("hpccoutf.txt").contains("\nSuccess=1\n"));
     });
 }
@@ -30,9 +31,8 @@ fn lammps_computes_what_it_does_under_mpirun() {
         table.take_while(|line| !line.starts_with("Loop")).map(str::to_owned).collect::<Vec<_>>()
     };
     let site = Site::standalone();
-    let mut mpirun = site.command("mpirun.openmpi");
-    mpirun.args(["--allow-run-as-root", "--oversubscribe", "-n", "3"]).args(MELT.split(' '));
-    let expected = thermodynamics(mpirun.envs(ON_LOOPBACK).finish().ok());
+    let mut mpirun = Mpi::OpenMpi.launcher(&site);
+    let expected = thermodynamics(mpirun.args(["-n", "3"]).args(MELT.split(' ')).finish().ok());
     assert_eq!(expected.len(), 7);
     on_one_node_and_on_three(|site| {
         let done = site.run_mpi(&format!("-n 3 --map-by node {MELT}")).finish().ok();

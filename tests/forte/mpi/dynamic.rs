@@ -1,20 +1,11 @@
 //! Child jobs, names, connections between jobs, and sessions.
 
-use std::process::Command;
-
 use super::scenario;
 use crate::support::*;
 
-/// MPICH has dynamic processes only on libfabric, which conda-forge's build does not default to.
-fn dynamic(site: &Site, mpi: Mpi, options: &str, arguments: &str) -> Command {
-    let mut run = scenario(site, mpi, options, arguments);
-    run.envs([("MPIR_CVAR_CH4_NETMOD", "ofi"), ("FI_PROVIDER", "tcp")]);
-    run
-}
-
 pub fn spawned_programs_form_a_child_job(mpi: Mpi) {
     everywhere(|site| {
-        let done = dynamic(site, mpi, "-n 2 --map-by node", "spawn").finish().ok();
+        let done = scenario(site, mpi, "-n 2 --map-by node", "spawn").finish().ok();
         let lines = done.sorted_lines();
         let lines: Vec<_> = lines.iter().filter_map(|line| line.split(", on ").next()).collect();
         let expected = [
@@ -34,7 +25,7 @@ pub fn children_go_on_from_the_bookmark_unless_given_hosts(mpi: Mpi) {
     let site = Site::cluster(3, 4);
     let nodes = |info: &str| {
         let done =
-            dynamic(&site, mpi, "-n 1 --map-by node", &format!("spawn {info}")).finish().ok();
+            scenario(&site, mpi, "-n 2 --map-by node", &format!("spawn {info}")).finish().ok();
         let lines = done.sorted_lines();
         lines
             .iter()
@@ -42,13 +33,13 @@ pub fn children_go_on_from_the_bookmark_unless_given_hosts(mpi: Mpi) {
             .collect::<Vec<_>>()
             .join(" ")
     };
-    assert_eq!(nodes(""), "node2 node3");
+    assert_eq!(nodes(""), "node2 node2");
     assert_eq!(nodes("host node3"), "node3 node3");
 }
 
 pub fn a_spawn_that_cannot_start_is_an_error(mpi: Mpi) {
-    let done = dynamic(&Site::standalone(), mpi, "-n 1", "spawn-missing").finish();
-    assert_eq!(done.says("no-such-program").stdout, "spawn refused\n");
+    let done = scenario(&Site::standalone(), mpi, "-n 1", "spawn-missing").finish();
+    assert_eq!(done.ok().says("no-such-program").stdout, "spawn refused\n");
 }
 
 pub fn names_are_published_once_and_withdrawn(mpi: Mpi) {
@@ -58,10 +49,12 @@ pub fn names_are_published_once_and_withdrawn(mpi: Mpi) {
 
 pub fn separate_jobs_connect_through_a_name_that_outlives_a_leader(mpi: Mpi) {
     let site = Site::cluster(2, 2);
-    let server = dynamic(&site, mpi, "-n 1", "serve").start();
+    // With more transports, a UCX address does not fit in an MPICH port name.
+    let options = |ranks| format!("-n {ranks} -x UCX_TLS=tcp");
+    let server = scenario(&site, mpi, &options(1), "serve").start();
     server.wait_for_stdout("published", 1);
     site.kill_leader();
-    let client = dynamic(&site, mpi, "-n 2", "join").finish().ok();
+    let client = scenario(&site, mpi, &options(2), "join").finish().ok();
     assert_eq!(client.stdout, "client among 3\n".repeat(2));
     assert_eq!(server.finish().ok().stdout, "published\nserver among 3\n");
     site.forte("kv get mpi/service").finish().exits(2);

@@ -1,6 +1,6 @@
 //! A world forms, and ends cleanly however its ranks do.
 
-use std::{collections::BTreeSet, fs, path::Path};
+use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use rustix::process::Signal;
 
@@ -31,15 +31,19 @@ pub fn one_world_forms_across_nodes(mpi: Mpi) {
     check(&site, mpi, "", 5, 2);
 }
 
+fn wait_for_fence(site: &Site, fence: &str, ranks: u32) {
+    wait_until("every rank to reach the fence", || {
+        let gates = site.forte("gate list --job 1 --json").finish();
+        let held = |gate: &serde_json::Value| gate["name"] == fence && gate["arrived"] == ranks;
+        gates.status == 0 && gates.json()["gates"].as_array().unwrap().iter().any(held)
+    });
+}
+
 /// The leader dies while the ranks wait at their first fence, with their addresses in its memory.
 pub fn start_up_survives_the_loss_of_the_leader(mpi: Mpi) {
     let site = Site::cluster(2, 2);
     let run = site.run_mpi("-n 4 --hold fence.1").arg(mpi.check()).args(["4", "2"]).start();
-    wait_until("every rank to reach the fence", || {
-        let gates = site.forte("gate list --job 1 --json").finish();
-        let held = |gate: &serde_json::Value| gate["name"] == "fence.1" && gate["arrived"] == 4;
-        gates.status == 0 && gates.json()["gates"].as_array().unwrap().iter().any(held)
-    });
+    wait_for_fence(&site, "fence.1", 4);
     site.kill_leader();
     site.forte("gate release fence.1 --job 1").finish().ok();
     assert_eq!(run.finish().ok().stdout, "ok size=4 sum=10 nodes=2\n");
@@ -70,24 +74,41 @@ pub fn a_rank_that_exits_without_finalizing_fails_the_job(mpi: Mpi) {
     done.exits(1).says("rank 1").says("exited without calling MPI_Finalize");
 }
 
+/// The files in `/dev/shm` that a site's processes have mapped, or have mapped and unlinked.
+fn shared_memory(site: &Site) -> BTreeSet<PathBuf> {
+    let maps = |pid| fs::read_to_string(format!("/proc/{pid}/maps")).unwrap_or_default();
+    let maps: String = site.processes().into_iter().map(maps).collect();
+    let paths = maps.lines().filter_map(|line| line.split_whitespace().nth(5));
+    paths.filter(|path| path.starts_with("/dev/shm/")).map(Into::into).collect()
+}
+
+fn wait_for_removal(files: &BTreeSet<PathBuf>) {
+    assert!(!files.is_empty(), "the ranks share no memory");
+    wait_until(&format!("{files:?} to be removed"), || files.iter().all(|file| !file.exists()));
+}
+
 pub fn no_shared_memory_file_outlives_a_killed_job(mpi: Mpi) {
-    let mapped_by = |pid: u32| {
-        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-        let paths = maps.lines().filter_map(|line| line.split_whitespace().nth(5));
-        paths.filter(|path| path.starts_with("/dev/shm/")).map(str::to_owned).collect::<Vec<_>>()
-    };
-    for (site, victim) in
-        [(Site::standalone(), "rank"), (Site::standalone(), "forte"), (Site::cluster(2, 2), "rank")]
+    for (site, kill_forte) in
+        [(Site::standalone(), false), (Site::standalone(), true), (Site::cluster(2, 2), false)]
     {
         let run = scenario(&site, mpi, "-n 3", "pause").start();
-        let said = run.wait_for_stdout("\n", 3);
-        let pids: Vec<u32> = said.split_whitespace().filter_map(|it| it.parse().ok()).collect();
-        let files: BTreeSet<_> = pids.iter().flat_map(|&pid| mapped_by(pid)).collect();
-        assert!(!files.is_empty(), "the ranks share no memory");
-
-        signal(if victim == "rank" { pids[0] } else { run.pid() }, Signal::KILL);
+        let rank = run.wait_for_stdout("\n", 3).split_whitespace().nth(1).unwrap().parse().unwrap();
+        let files = shared_memory(&site);
+        signal(if kill_forte { run.pid() } else { rank }, Signal::KILL);
         assert_ne!(run.finish().status, 0);
-        let gone = || files.iter().all(|file| !Path::new(file).exists());
-        wait_until(&format!("{files:?} to be removed"), gone);
+        wait_for_removal(&files);
     }
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn no_shared_memory_file_outlives_a_job_cancelled_during_start_up() {
+    let site = Site::cluster(1, 2);
+    let run = site.run_mpi("-n 2 --hold fence.2").arg(Mpi::Mpich.check()).start();
+    wait_for_fence(&site, "fence.2", 2);
+    let files = shared_memory(&site);
+    assert!(files.iter().any(|file| file.exists()), "{files:?}");
+    site.forte("cancel 1").finish().ok();
+    assert_ne!(run.finish().status, 0);
+    wait_for_removal(&files);
 }

@@ -54,6 +54,19 @@ impl Mpi {
         compiler
     }
 
+    /// Its own launcher, allowed to oversubscribe.
+    pub fn launcher(self, site: &Site) -> Command {
+        let open_mpi = ["--allow-run-as-root", "--oversubscribe"];
+        let (program, options) = match self {
+            Self::OpenMpi => ("bin/mpirun.openmpi", &open_mpi[..]),
+            Self::OpenMpi5 => ("bin/mpirun", &open_mpi[..]),
+            Self::Mpich | Self::Mpich5 => ("bin/mpiexec.hydra", &[][..]),
+        };
+        let mut launcher = site.command(self.prefix().join(program));
+        launcher.args(options).envs(ON_LOOPBACK).envs(YIELDING);
+        launcher
+    }
+
     /// `mpi_check [EXPECTED_SIZE [EXPECTED_NODES]]`, which prints `ok size=N sum=S nodes=K`.
     pub fn check(self) -> PathBuf {
         self.build("tests/data/mpi_check.c")
@@ -78,6 +91,10 @@ impl Mpi {
     }
 }
 
+/// Keeps idle ranks from starving other tests.
+const YIELDING: [(&str, &str); 2] =
+    [("OMPI_MCA_mpi_yield_when_idle", "1"), ("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")];
+
 /// Keeps the traffic of every MPI library on loopback.
 pub const ON_LOOPBACK: [(&str, &str); 4] = [
     ("OMPI_MCA_btl_tcp_if_include", "lo"),
@@ -90,7 +107,7 @@ impl Site {
     /// `forte run` with these arguments, for a job that uses MPI.
     pub fn run_mpi(&self, arguments: &str) -> Command {
         let mut command = self.forte(&format!("run --oversubscribe {arguments}"));
-        command.envs(ON_LOOPBACK);
+        command.envs(ON_LOOPBACK).envs(YIELDING);
         command
     }
 }

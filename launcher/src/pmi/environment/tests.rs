@@ -3,7 +3,6 @@
 use std::process::Command;
 
 use super::*;
-use crate::pmi::World;
 
 /// The Open MPI parameters chosen for a program that is linked to it.
 fn chosen(site_file: Option<&str>, inherited: &[(&str, &str)], fabric: bool) -> Vec<String> {
@@ -25,9 +24,10 @@ fn chosen(site_file: Option<&str>, inherited: &[(&str, &str)], fabric: bool) -> 
 
     let share = NodeShare::new("node", (0..1).into());
     let world = World { fabric, ..World::on(std::slice::from_ref(&share.ranks)) };
+    let machine = Machine::holding(&share, &world);
     let view = View { world: world.into(), local: share.ranks.clone() };
     let address = "127.0.0.1:1".parse().unwrap();
-    let mut environment = Environment::new(view, Machine::holding(&share), &share, address);
+    let mut environment = Environment::new(view, machine, &share, address);
     environment.for_program(&program, &|name| match name {
         "OPAL_SYSCONFDIR" => Some(site.path().into()),
         _ => inherited.iter().find(|it| it.0 == name).map(|it| it.1.into()),

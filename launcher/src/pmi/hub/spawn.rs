@@ -47,7 +47,7 @@ impl Caller {
             _ if child.run.gates.state(&GateName::Launched) == Some(GateState::Open) => {
                 Some(Ok(child.clone()))
             }
-            Some(failure) => Some(Err(refused(failure))),
+            Some(failure) => Some(Err(refused(&format_args!("{failure}: {}", failure.detail)))),
             None => child.ended.map(|_| Err(refused(&"it was cancelled"))),
         };
         self.runtime.until(child, launched).await?

@@ -22,7 +22,7 @@ fn what_a_rank_wrote_last_is_noticed_before_its_exit() {
     drop(rank);
     let notices = server.rank_exited(Rank(0));
     assert!(
-        matches!(&*notices, [Notice::Initialized(_), Notice::Abort { code: 7, message, .. }] if message == "no more"),
+        matches!(&*notices, [Notice::Initialized(_), .., Notice::Abort { code: 7, message, .. }] if message == "no more"),
         "{notices:?}"
     );
 }
