@@ -22,7 +22,10 @@ use rustix::{
         RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
         SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
     },
-    process::{Pid, WaitOptions, getpid, set_child_subreaper, waitpid},
+    process::{
+        Pid, Resource, Rlimit, WaitOptions, getpid, getrlimit, set_child_subreaper, setrlimit,
+        waitpid,
+    },
 };
 
 pub(super) use self::system::ChildSignals;
@@ -92,6 +95,9 @@ struct Ward {
 fn serve(requests: UnixStream, first: OwnedFd) -> io::Result<()> {
     set_child_subreaper(Some(getpid()))?;
     let signals = ChildSignals::new()?;
+    let original = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: original.maximum, ..original });
+    let bear = |connection| bear(connection, original);
     let mut wards = HashMap::new();
     wards.extend(bear(first));
     let mut agent_alive = true;
@@ -134,12 +140,12 @@ fn receive(requests: &UnixStream) -> Option<Option<OwnedFd>> {
     (received.bytes > 0).then_some(connection)
 }
 
-fn bear(connection: OwnedFd) -> Option<(Pid, Ward)> {
+fn bear(connection: OwnedFd, descriptor_limit: Rlimit) -> Option<(Pid, Ward)> {
     let litter = Litter::new().ok()?;
     let forked = system::fork(|| {
         let (connection, litter) = (connection.try_clone()?, litter.try_clone()?);
         system::become_shepherd([connection.as_fd(), litter.as_fd()])?;
-        shepherd::serve(connection.into(), litter)
+        shepherd::serve(connection.into(), litter, descriptor_limit)
     });
     Some((forked.ok()?, Ward { litter, _connection: connection }))
 }

@@ -36,7 +36,7 @@ use std::{
 
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
-    process::{Resource, Rlimit, getrlimit, setrlimit},
+    process::Rlimit,
 };
 
 use self::{connection::Connection, run::Run};
@@ -57,7 +57,7 @@ struct Shepherd {
     listener: Option<(UnixListener, PathBuf)>,
     signals: Rc<ChildSignals>,
     litter: Litter,
-    /// The limit that this process was born with, which is what ranks get.
+    /// The limit that ranks get. This process has a higher one.
     descriptor_limit: Rlimit,
     run: Option<Run>,
     /// The last run, whose spool the agent may have yet to open through this process.
@@ -75,12 +75,7 @@ enum Source {
 }
 
 /// Runs a shepherd to its end. After an error, its nursery cleans up.
-pub(super) fn serve(agent: UnixStream, litter: Litter) -> io::Result<()> {
-    let descriptor_limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit { current: descriptor_limit.maximum, ..descriptor_limit },
-    );
+pub(super) fn serve(agent: UnixStream, litter: Litter, descriptor_limit: Rlimit) -> io::Result<()> {
     let mut shepherd = Shepherd {
         agent: Some(Connection::new(agent)),
         former_agent: None,

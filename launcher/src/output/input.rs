@@ -15,6 +15,7 @@ use futures_util::future::try_join_all;
 use rustix::{
     buffer::spare_capacity,
     event::{PollFd, PollFlags, poll},
+    fs::{FileType, fstat, makedev},
     io::Errno,
     process::getpgrp,
     stdio::stdin,
@@ -88,6 +89,13 @@ pub async fn forward_stdin(runtime: Runtime, job: JobId) -> Result<(), InputErro
 pub async fn send_stdin<E, F: Future<Output = Result<bool, E>>>(
     send: impl Fn(Input) -> F,
 ) -> Result<(), InputError<E>> {
+    let (writer, mut offset) = (Uuid::new_v4(), 0);
+    // Scripts and batch systems mostly give no input, which needs no thread.
+    if is_null() {
+        let end = Input { writer, offset, bytes: Bytes::new(), last: true };
+        return send(end).await.map(drop).map_err(InputError::Send);
+    }
+
     let (pieces, mut read) = mpsc::channel(1);
     std::thread::Builder::new().name("stdin".into()).spawn(move || {
         while let piece = read_piece()
@@ -96,7 +104,6 @@ pub async fn send_stdin<E, F: Future<Output = Result<bool, E>>>(
             && more
         {}
     })?;
-    let (writer, mut offset) = (Uuid::new_v4(), 0);
     while let Some(bytes) = read.recv().await.transpose()? {
         let (length, last) = (bytes.len() as u64, bytes.is_empty());
         if !send(Input { writer, offset, bytes, last }).await.map_err(InputError::Send)? {
@@ -105,6 +112,11 @@ pub async fn send_stdin<E, F: Future<Output = Result<bool, E>>>(
         offset += length;
     }
     Ok(())
+}
+
+fn is_null() -> bool {
+    let null = (FileType::CharacterDevice, makedev(1, 3));
+    fstat(stdin()).is_ok_and(|it| (FileType::from_raw_mode(it.st_mode), it.st_rdev) == null)
 }
 
 /// What standard input has to give; nothing at its end.

@@ -8,6 +8,7 @@
 use std::{collections::VecDeque, fs::File, io, os::unix::fs::FileExt};
 
 use bytes::{Buf, BufMut, Bytes};
+use rustix::buffer::spare_capacity;
 use serde::{Deserialize, Serialize};
 
 use super::record::whole_records;
@@ -157,9 +158,13 @@ pub(crate) fn read(file: &File, offset: u64) -> io::Result<Page> {
     loop {
         let offset = offset.max(header.start);
         let available = header.end.checked_sub(offset).ok_or(io::ErrorKind::InvalidInput)?;
-        let mut records = vec![0; PAGE_BYTES.min(available as usize)];
-        let (at, fitting) = header.locate(offset, records.len());
-        file.read_exact_at(&mut records[..fitting], at)?;
+        let length = PAGE_BYTES.min(available as usize);
+        let (at, fitting) = header.locate(offset, length);
+        // The first read nearly always gets everything, and needs no zeroed buffer.
+        let mut records = Vec::with_capacity(fitting.max(1));
+        let got = rustix::io::pread(file, spare_capacity(&mut records), at)?.min(fitting);
+        records.resize(length, 0);
+        file.read_exact_at(&mut records[got..fitting], at + got as u64)?;
         file.read_exact_at(&mut records[fitting..], RING_AT)?;
 
         let seen = std::mem::replace(&mut header, Header::load(file)?);

@@ -56,7 +56,7 @@ impl Launch<'_> {
     pub fn start_all(&mut self, ranks: &[(Rank, &Member)]) -> Vec<(Rank, Result<Pid, Refusal>)> {
         let mut results = Vec::new();
         let mut programs = BTreeMap::new();
-        let mut spawner = Spawner::new();
+        let mut spawner = Spawner::new(ranks.len());
         let affordable = self.check_descriptors(ranks);
         for &(rank, member) in ranks {
             let own = self.environment_of(rank, member);
@@ -191,32 +191,32 @@ impl Launch<'_> {
         let is_first = member.incarnation == 0 && assignment.run.attempt.0 == 0;
         let stdin = if is_first && (io.stdin == Stdin::All || io.stdin == Stdin::Rank(rank)) {
             let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
-            self.feed.add(rank, ours)?;
-            Some(theirs)
+            self.feed.add(rank, spawner.set_aside(ours))?;
+            Some((theirs.into(), 0))
         } else {
             None
         };
-        let mut output = |stream, terminal| -> Result<OwnedFd, Refusal> {
+        let mut output = |stream, terminal| -> Result<Rc<OwnedFd>, Refusal> {
             let copy = self.output_file(rank, stream, &program.directory, is_first)?;
+            let copy = copy.map(|file| spawner.set_aside(file.into()).into());
             let (ours, theirs) =
                 if terminal { pseudo_terminal()? } else { pipe_with(PipeFlags::CLOEXEC)? };
             self.capture.tap(
                 rank,
                 stream,
-                ours,
+                spawner.set_aside(ours),
                 copy,
                 stream == Stream::Stderr || io.merge_stderr,
             )?;
-            Ok(theirs)
+            Ok(theirs.into())
         };
         let stdout = output(Stream::Stdout, io.pty)?;
-        let stderr = (!io.merge_stderr).then(|| output(Stream::Stderr, false)).transpose()?;
+        let stderr = if io.merge_stderr { stdout.clone() } else { output(Stream::Stderr, false)? };
         let (ours, pmi) =
             socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        self.pmi.attach(rank, ours)?;
+        self.pmi.attach(rank, spawner.set_aside(ours))?;
 
-        let mut descriptors = Vec::from_iter(stdin.iter().map(|stdin| (stdin, 0)));
-        descriptors.extend([(&stdout, 1), (stderr.as_ref().unwrap_or(&stdout), 2), (&pmi, PMI_FD)]);
+        let descriptors = stdin.into_iter().chain([(stdout, 1), (stderr, 2), (pmi.into(), PMI_FD)]);
         let local = member.seat.ranks.position(rank).unwrap_or_default();
         let command = Command {
             image: program.image.clone(),
@@ -224,7 +224,7 @@ impl Launch<'_> {
             cpus: member.seat.cpus(local).as_ref().map(cpu_mask).unwrap_or_default(),
             binding_required: member.seat.binding_required,
         };
-        spawner.start((rank, program), command, &descriptors);
+        spawner.start((rank, program), command, descriptors.collect());
         Ok(())
     }
 

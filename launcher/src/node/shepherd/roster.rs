@@ -17,6 +17,9 @@ use rustix::process::Pid;
 /// How long news that nobody waits for may wait for more.
 const GATHER: Duration = Duration::from_millis(40);
 
+/// How long the news of a start waits, so that a tiny job needs only one report.
+const START_GATHER: Duration = Duration::from_millis(4);
+
 /// A rank's newest incarnation.
 #[derive(Debug)]
 pub(super) struct Member {
@@ -106,7 +109,7 @@ impl Roster {
         if let Some(member) = self.members.get_mut(&rank) {
             (member.state, member.pid) = (State::Running(pid), Some(pid));
             self.by_pid.insert(pid.as_raw_pid(), rank);
-            self.changed(now, true);
+            self.report_by(now + START_GATHER);
         }
     }
 
@@ -156,7 +159,10 @@ impl Roster {
     }
 
     pub fn changed(&mut self, now: Instant, urgent: bool) {
-        let due = if urgent { now } else { now + GATHER };
+        self.report_by(if urgent { now } else { now + GATHER });
+    }
+
+    fn report_by(&mut self, due: Instant) {
         self.report_due = Some(self.report_due.map_or(due, |earlier| earlier.min(due)));
     }
 

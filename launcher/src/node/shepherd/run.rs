@@ -238,7 +238,9 @@ impl Run {
         self.pmi.is_some()
             && !directive.suspended
             && directive.stop.is_none()
-            && self.lease_left().is_none_or(|left| !left.is_zero())
+ // Each exit adds to the backlog, so endless restarts would have no bound.
+ && !self.capture.is_blocked()
+ && self.lease_left().is_none_or(|left| !left.is_zero())
     }
 
     fn start_due(&mut self, now: Instant) {

@@ -3,6 +3,9 @@
 //! A child shares this process's memory until it executes its program, as after `vfork`, but the
 //! parent does not wait for it: each child has a stack of its own, and the kernel says through a
 //! futex when it has let go. So the children's `execve` calls overlap on every core.
+//!
+//! It shares the table of descriptors too, and copies only the low end, where its own are. Copying
+//! and closing all the other ranks' would make a launch quadratic.
 #![allow(unsafe_code)]
 
 use std::{
@@ -17,9 +20,9 @@ use std::{
 };
 
 use rustix::{
-    io::Errno,
+    io::{Errno, fcntl_dupfd_cloexec},
     process::{
-        PTracer, Pid, Resource, Rlimit, Signal, WaitOptions, chdir, getpid, getppid,
+        PTracer, Pid, Resource, Rlimit, Signal, WaitOptions, chdir, getpid, getppid, getrlimit,
         set_parent_process_death_signal, set_ptracer, setrlimit, setsid, waitpid,
     },
     thread::futex,
@@ -29,7 +32,13 @@ use rustix::{
 pub(super) const PMI_FD: RawFd = 27;
 
 /// How many children may be on their way to `execve` at once.
-const IN_FLIGHT: usize = 16;
+const IN_FLIGHT: usize = 4;
+
+/// The low end of the table of descriptors. The kernel copies this many in any case.
+const LOW_END: RawFd = 64;
+
+/// The most descriptors that the caller keeps for one process.
+const KEPT_EACH: usize = 6;
 
 const STACK_BYTES: usize = 32 << 10;
 
@@ -73,7 +82,7 @@ struct Child {
     command: Command,
     arguments: Vec<*const c_char>,
     environment: Vec<*const c_char>,
-    descriptors: Vec<(RawFd, RawFd)>,
+    descriptors: Vec<(Rc<OwnedFd>, RawFd)>,
     parent: Pid,
     /// The kernel clears this when the child executes its program or exits.
     sharing: AtomicU32,
@@ -92,16 +101,31 @@ struct Flight<T> {
 pub(super) struct Spawner<T> {
     flights: VecDeque<Flight<T>>,
     outcomes: Vec<(T, Outcome)>,
+    /// There are too many processes for their descriptors to fit in the low end.
+    crowded: bool,
 }
 
 impl<T> Spawner<T> {
-    pub fn new() -> Self {
-        Self { flights: VecDeque::new(), outcomes: Vec::new() }
+    /// Gets ready to start `count` processes.
+    pub fn new(count: usize) -> Self {
+        let crowded = count * KEPT_EACH > LOW_END as usize / 2;
+        if crowded {
+            // Growing a table that is shared waits for every CPU, so grow it first.
+            let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+            let top = (LOW_END as u64 + (count * KEPT_EACH) as u64).min(limit.saturating_sub(1));
+            let _ = fcntl_dupfd_cloexec(rustix::stdio::stdin(), top as RawFd);
+        }
+        Self { flights: VecDeque::new(), outcomes: Vec::new(), crowded }
+    }
+
+    /// Moves a descriptor that the caller keeps out of the low end, if there is need and room.
+    pub fn set_aside(&self, kept: OwnedFd) -> OwnedFd {
+        self.crowded.then(|| fcntl_dupfd_cloexec(&kept, LOW_END).ok()).flatten().unwrap_or(kept)
     }
 
     /// Starts a process in a session of its own. It gets `descriptors` under the given numbers, in
     /// order, and otherwise only this process's standard streams. It is killed if this one dies.
-    pub fn start(&mut self, tag: T, command: Command, descriptors: &[(&OwnedFd, RawFd)]) {
+    pub fn start(&mut self, tag: T, command: Command, descriptors: Vec<(Rc<OwnedFd>, RawFd)>) {
         // Children share `errno` with each other, so those in flight must fail alike if they fail.
         while self
             .flights
@@ -118,7 +142,7 @@ impl<T> Spawner<T> {
         let child = Rc::new(Child {
             arguments: pointers(&image.arguments),
             environment: pointers(image.environment.iter().chain(&command.environment)),
-            descriptors: descriptors.iter().map(|(fd, to)| (fd.as_raw_fd(), *to)).collect(),
+            descriptors,
             command,
             parent: getpid(),
             sharing: AtomicU32::new(1),
@@ -126,7 +150,7 @@ impl<T> Spawner<T> {
             errno: AtomicI32::new(0),
         });
         let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
-        let flags = libc::CLONE_VM | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
+        let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
         let (shared, none) = (Rc::as_ptr(&child).cast_mut().cast(), ptr::null_mut::<c_void>());
         // SAFETY: the stack and `child` are freed only after `sharing` is cleared, and all that
         // the child writes in `child` is atomic. It allocates nothing, takes no lock and cannot
@@ -210,7 +234,18 @@ impl Child {
             return Err(process(Errno::SRCH));
         }
         setsid().map_err(process)?;
-        for &(from, to) in &self.descriptors {
+        let descriptors = self.descriptors.iter().map(|(from, to)| (from.as_raw_fd(), *to));
+        let needed = descriptors.clone().fold(PMI_FD, |highest, (from, _)| highest.max(from));
+        // SAFETY: the child takes a table of its own, and closes descriptors only in that.
+        let unshared = unsafe {
+            libc::syscall(libc::SYS_close_range, needed + 1, u32::MAX, libc::CLOSE_RANGE_UNSHARE) == 0
+                // Linux before 5.9.
+                || libc::unshare(libc::CLONE_FILES) == 0
+        };
+        if !unshared {
+            return Err(process(last_errno()));
+        }
+        for (from, to) in descriptors {
             // SAFETY: the child has its own table of descriptors, and only `execve` uses it next.
             checked(unsafe {
                 if from == to { libc::fcntl(to, libc::F_SETFD, 0) } else { libc::dup2(from, to) }

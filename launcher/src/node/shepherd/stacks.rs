@@ -110,8 +110,9 @@ fn start_gdb(
     capture.tap(rank, Stream::Stderr, ours, None, false)?;
     let command =
         Command { image, environment: Vec::new(), cpus: Vec::new(), binding_required: false };
-    let mut spawner = Spawner::new();
-    spawner.start((), command, &[(&theirs, 1), (&theirs, 2)]);
+    let mut spawner = Spawner::new(1);
+    let theirs = Rc::new(theirs);
+    spawner.start((), command, vec![(theirs.clone(), 1), (theirs, 2)]);
     let ((), outcome) = spawner.finish().remove(0);
     outcome.map_err(|(step, error)| program::explain(step, &error, &gdb, root))
 }
