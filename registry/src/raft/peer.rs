@@ -6,6 +6,7 @@
 
 pub mod message;
 mod network;
+mod pace;
 
 use std::{
     collections::BTreeMap,
@@ -29,7 +30,7 @@ const IDLE_CONNECTIONS: usize = 5;
 /// How long a server may go without a majority before it counts as cut off.
 const TOUCH: Duration = Duration::from_secs(2);
 
-/// How long an answer from a follower counts as a sign of life.
+/// How long word from a follower counts as current.
 const RECENTLY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
@@ -70,6 +71,8 @@ struct Peer {
     idle: Vec<Channel>,
     /// When it last answered this server as its leader, and whether its disk was full.
     followed: Option<(Instant, bool)>,
+    /// When it last brought this server a write or read of its clients.
+    asked: Option<Instant>,
 }
 
 impl Peers {
@@ -110,6 +113,15 @@ impl Peers {
     pub fn is_follower_full(&self, id: ServerId) -> Option<bool> {
         let (at, disk_full) = self.peers.lock().get(&id)?.followed?;
         (at.elapsed() < RECENTLY).then_some(disk_full)
+    }
+
+    pub fn note_errand(&self, from: ServerId) {
+        self.peers.lock().entry(from).or_default().asked = Some(Instant::now());
+    }
+
+    fn has_clients(&self, id: ServerId) -> bool {
+        let asked = self.peers.lock().get(&id).and_then(|peer| peer.asked);
+        asked.is_some_and(|at| at.elapsed() < RECENTLY)
     }
 
     /// Closes the idle connections to all but `members`.

@@ -184,7 +184,10 @@ impl Server {
             Request::InstallArchive(vote) => Box::pin(self.install(archive.take(), vote)).await?,
             Request::Ping if self.is_former_member(from) => Response::Removed,
             Request::Ping => Response::Pong(self.health()),
-            Request::ForLeader(errand) => self.run_errand(&errand).await,
+            Request::ForLeader(errand) => {
+                self.peers.note_errand(from);
+                self.run_errand(&errand).await
+            }
         })
     }
 

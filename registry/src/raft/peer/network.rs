@@ -2,6 +2,11 @@
 
 use std::{io, sync::Arc, time::Duration};
 
+use futures_util::{
+    FutureExt, Stream, StreamExt,
+    future::{self, BoxFuture},
+    stream::{self, BoxStream},
+};
 use openraft::{
     RaftNetworkFactory, RaftNetworkV2,
     errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
@@ -16,6 +21,7 @@ use tokio::time::timeout;
 use super::{
     CallError, Peers, TOUCH, exchange,
     message::{Request, Response},
+    pace::{Pace, Paced},
 };
 use crate::{
     net::{Endpoint, ServerId},
@@ -35,6 +41,8 @@ const PER_BYTE: Duration = Duration::from_nanos(500);
 
 const PIECE_DEADLINE: Duration = Duration::from_secs(30);
 const INSTALL_DEADLINE: Duration = Duration::from_secs(600);
+
+type Appended = Result<AppendResult<Types>, RPCError<Types>>;
 
 #[derive(Clone)]
 pub struct Network {
@@ -117,7 +125,7 @@ impl RaftNetworkV2<Types> for Link {
         &mut self,
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Result<AppendResult<Types>, RPCError<Types>> {
+    ) -> Appended {
         let in_touch = self.network.peers.in_touch();
         if !in_touch && self.holds_its_peace() {
             return Err(CallError::TimedOut.into());
@@ -127,6 +135,30 @@ impl RaftNetworkV2<Types> for Link {
             Response::Appended { verdict, .. } => Ok(verdict.into()),
             _ => Err(CallError::Mismatched.into()),
         }
+    }
+
+    /// One request at a time, like the default, but paced.
+    fn stream_append<'s, S>(
+        &'s mut self,
+        requests: S,
+        option: RPCOption,
+    ) -> BoxFuture<'s, Result<BoxStream<'s, Appended>, RPCError<Types>>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let replies = stream::unfold(Some((self, Pace::new(requests), option)), async |state| {
+            let (link, mut pace, option) = state?;
+            let is_awaited = || link.network.peers.has_clients(link.to);
+            let Paced { request, absorbed } = pace.next(is_awaited).await?;
+            let last = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id);
+            let reply = link.append_entries(request, option.clone()).await;
+            // A follower that accepts a request has the entry before it too.
+            let is_whole = matches!(reply, Ok(Ok(matched)) if matched == last);
+            let implied = absorbed.filter(|_| is_whole).map(|matched| Ok(Ok(matched)));
+            let replies = stream::iter(implied.into_iter().chain([reply]));
+            Some((replies, is_whole.then_some((link, pace, option))))
+        });
+        future::ok(replies.flatten().boxed()).boxed()
     }
 
     async fn vote(
