@@ -2,30 +2,45 @@
 //!
 //! ```text
 //! DIR/cluster.json   endpoints and token, for clients
+//! DIR/ca.pem         the certificate that they trust, on real hosts
 //! DIR/roster.json    who belongs to it
 //! DIR/server1/       a server's settings, log and data
 //! DIR/node1/         an agent's settings, log and spooled output
 //! ```
+//!
+//! On real hosts, each has such a directory with its own members in it. A command gathers a
+//! [`Crew`] of outposts, and each one's [`Steward`] does there what this process does on loopback.
 
 mod admin;
 mod backup;
+mod crew;
 mod down;
+mod ready;
 mod roster;
 mod start;
+mod steward;
 mod up;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use forte_api::{ClientError, ClusterView, ServerView};
+use forte_launcher::{reader_token, starters::Failure};
 use forte_registry::ServerId;
+use forte_statemachine::{NodeName, placement::hostlist};
+use serde_json::json;
 
 pub use self::{
     admin::AdminError,
+    crew::Crew,
+    down::collected,
     roster::{Cluster, Seat},
+    steward::{Order, Steward},
+    up::Up,
 };
 use crate::{
     context::Context,
     error::{Error, OWN_FAILURE, Result, USAGE, say},
+    hosts::StartOptions,
     nodes::node_table,
     table::{Table, or_dash},
 };
@@ -33,11 +48,17 @@ use crate::{
 #[derive(clap::Subcommand)]
 pub enum ClusterCommand {
     /// Start servers and agents in the background, or restart whichever are down
-    Up(up::Up),
+    Up(Box<Up>),
     /// Show the servers, the leader and the nodes
     Status { dir: Option<PathBuf> },
     /// End every job, and stop every server and agent; the history stays in the directory
-    Down { dir: Option<PathBuf> },
+    Down {
+        dir: Option<PathBuf>,
+        #[command(flatten)]
+        start: Box<StartOptions>,
+    },
+    /// Print the token that can read everything and change nothing, as for a dashboard
+    ReaderToken { dir: Option<PathBuf> },
     #[command(flatten)]
     Admin(admin::AdminCommand),
 }
@@ -50,20 +71,47 @@ pub enum ClusterError {
     ServerCount(usize),
     #[error("{0} was not made by `forte cluster up`, so its processes cannot be managed from here")]
     NoRoster(PathBuf),
-    #[error("no free port was found on loopback")]
-    NoPort,
+    #[error("{0} holds another cluster; take that down and delete it, or choose another directory")]
+    AnotherCluster(PathBuf),
+    #[error("no hosts are named; give --hostfile, --host, or --allocation inside a batch job")]
+    NoHosts,
+    #[error("this cluster is on loopback, so other hosts cannot join it; start another cluster")]
+    OnLoopback,
+    #[error("this cluster is on real hosts; add more with --hostfile or --host, not --nodes")]
+    OnHosts,
+    #[error("{first}{}", also(others))]
+    Absent { first: Failure, others: Vec<NodeName> },
+    #[error("host {host} has no address that every host can reach{reasons}")]
+    NoCommonAddress { host: NodeName, reasons: String },
     #[error("{member} stopped while starting: {said}")]
     Stopped { member: String, said: String },
     #[error("the cluster is still not ready, for want of {missing}; see the logs in {dir}")]
     NotReady { missing: String, dir: PathBuf },
 }
 
+fn also(hosts: &[NodeName]) -> String {
+    if hosts.is_empty() {
+        String::new()
+    } else {
+        format!("\nalso failed: {}", hostlist::compress(hosts))
+    }
+}
+
 impl ClusterError {
     /// The code in the JSON error object, and the exit status.
     pub fn class(&self) -> (&'static str, u8) {
         match self {
-            Self::InTheWay(_) | Self::ServerCount(_) | Self::NoRoster(_) => ("invalid-cluster", USAGE),
-            Self::NoPort | Self::Stopped { .. } | Self::NotReady { .. } => ("not-started", OWN_FAILURE),
+            Self::AnotherCluster(_)
+            | Self::NoHosts
+            | Self::OnLoopback
+            | Self::OnHosts
+            | Self::InTheWay(_)
+            | Self::ServerCount(_)
+            | Self::NoRoster(_) => ("invalid-cluster", USAGE),
+            Self::Absent { .. }
+            | Self::NoCommonAddress { .. }
+            | Self::Stopped { .. }
+            | Self::NotReady { .. } => ("not-started", OWN_FAILURE),
         }
     }
 }
@@ -74,11 +122,22 @@ impl ClusterCommand {
             Self::Up(up) => up.execute(context).await,
             Self::Admin(command) => command.execute(context).await,
             Self::Status { dir } => {
-                status(&Context { cluster: dir.or(context.cluster.clone()), ..context.clone() }).await
+                status(&Context { cluster: dir.or(context.cluster.clone()), ..context.clone() })
+                    .await
             }
-            Self::Down { dir } => {
+            Self::ReaderToken { dir } => {
                 let dir = dir.or(context.cluster_dir()).ok_or(Error::NoCluster)?;
-                Cluster::open(&dir)?.down().await.map(|()| ExitCode::SUCCESS)
+                let token = reader_token(&Cluster::read(&dir)?.roster.token);
+                context.report(&json!({"token": token}), |_| format!("{}\n", token.expose()))?;
+                Ok(ExitCode::SUCCESS)
+            }
+            Self::Down { dir, start } => {
+                let dir = dir.or(context.cluster_dir()).ok_or(Error::NoCluster)?;
+                let mut cluster = Cluster::open(&dir)?;
+                if let Some(hosts) = &mut cluster.roster.hosts {
+                    hosts.options = start.or(hosts.options.clone());
+                }
+                cluster.down(&start, false).await.map(|()| ExitCode::SUCCESS)
             }
         }
     }
@@ -91,7 +150,10 @@ async fn status(context: &Context) -> Result<ExitCode> {
             let Some(Ok(cluster)) = context.cluster_dir().as_deref().map(Cluster::read) else {
                 return Err(error.into());
             };
-            say(format!("no server answers; try `forte cluster up {}`", cluster.home.path().display()));
+            say(format!(
+                "no server answers; try `forte cluster up {}`",
+                cluster.home.path().display()
+            ));
             (all_down(&cluster), OWN_FAILURE.into())
         }
         Err(error) => return Err(error.into()),

@@ -11,7 +11,7 @@ use std::{
 use clap::{Parser, Subcommand};
 
 use crate::{
-    agent,
+    agent::AgentCommand,
     cluster::ClusterCommand,
     context::Context,
     dashboard::Dashboard,
@@ -23,6 +23,7 @@ use crate::{
     jobs::JobCommand,
     mpirun::Flavor,
     nodes::{NodeCommand, Nodes},
+    outpost,
     registry::{Kv, TriggerCommand},
     run, server,
 };
@@ -58,11 +59,14 @@ enum Command {
         /// The server's directory, which holds server.json
         dir: PathBuf,
     },
-    /// Be one node of a cluster; `cluster up` starts these
-    Agent {
-        /// The agent's directory, which holds agent.json
-        dir: PathBuf,
-    },
+    /// Be one node of a cluster; `cluster up` starts these, and more can join
+    Agent(AgentCommand),
+    /// What a starter runs on another host
+    #[command(hide = true)]
+    Outpost,
+    /// What receives preloaded files on a node
+    #[command(hide = true)]
+    Unpack,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Write the man pages to a directory
@@ -136,7 +140,9 @@ pub fn main(mut args: Vec<OsString>) -> ExitCode {
         Command::Mpirun => Ok(run::main(Flavor::Mpirun, &[])),
         Command::Client(command) => block_on(command.execute(&context)),
         Command::Server { dir } => server::main(&dir),
-        Command::Agent { dir } => agent::main(&dir),
+        Command::Agent(command) => command.execute(),
+        Command::Outpost => outpost::main(),
+        Command::Unpack => Ok(run::unpack()),
         Command::Completions { shell } => install::completions(shell),
         Command::Man { dir } => install::man_pages(&dir),
         Command::Links { dir } => install::links(&dir),

@@ -3,11 +3,17 @@
 use std::{fmt::Display, io, path::PathBuf, process::ExitCode};
 
 use forte_api::ClientError;
-use forte_launcher::output::{InputError, PrintError};
-use forte_statemachine::{JobId, NodeName};
+use forte_launcher::{
+    output::{InputError, PrintError},
+    starters,
+};
+use forte_statemachine::JobId;
 use serde_json::json;
 
-use crate::{access::AccessError, cluster::ClusterError, events::EventsError, home::HomeError, table::plain_lines};
+use crate::{
+    access::AccessError, cluster::ClusterError, events::EventsError, home::HomeError,
+    table::plain_lines,
+};
 
 /// What was asked for did not come about, through no fault of the asking.
 pub const FAILURE: u8 = 1;
@@ -52,8 +58,18 @@ pub enum Error {
     Events(#[from] EventsError),
     #[error(transparent)]
     Registry(#[from] crate::registry::RegistryError),
-    #[error("{0} is another host; start a cluster there, and run the job on that")]
-    RemoteHost(NodeName),
+    #[error(transparent)]
+    Starter(#[from] starters::ChoiceError),
+    #[error(transparent)]
+    Host(#[from] starters::Failure),
+    #[error(transparent)]
+    Outpost(#[from] starters::Cause),
+    #[error(transparent)]
+    Network(#[from] starters::NetworkError),
+    #[error(transparent)]
+    Preload(#[from] forte_launcher::preload::Error),
+    #[error("the files could not be preloaded: {0}")]
+    NotPreloaded(String),
     #[error("{0} is another program; remove it, or make the links in another directory")]
     NameTaken(PathBuf),
     #[error("job {0} may still be running; try `forte cancel {0}`: {1}")]
@@ -112,7 +128,15 @@ impl Error {
             Self::Admin(error) => error.class(),
             Self::Registry(error) => error.class(),
             Self::Events(EventsError::Handler(..)) => ("command-failed", FAILURE),
-            Self::Events(_) | Self::Home(_) | Self::NameTaken(_) | Self::LogFilter(_) | Self::RemoteHost(_) => ("invalid-input", USAGE),
+            Self::Events(_)
+            | Self::Home(_)
+            | Self::NameTaken(_)
+            | Self::LogFilter(_)
+            | Self::Starter(_)
+            | Self::Preload(_) => ("invalid-input", USAGE),
+            Self::Host(_) | Self::Outpost(_) | Self::Network(_) | Self::NotPreloaded(_) => {
+                ("not-started", OWN_FAILURE)
+            }
             Self::Agent(_) | Self::Open(_) | Self::Stopped(_) => ("internal", OWN_FAILURE),
             Self::Client(_) | Self::NotCancelled(..) => ("unavailable", OWN_FAILURE),
             Self::Output(_) | Self::Io { .. } => ("io", OWN_FAILURE),

@@ -8,22 +8,23 @@ use std::{
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
 use rustix::{
+    event::{PollFd, PollFlags, poll},
     fs::{FlockOperation, fcntl_lock},
-    io::Errno,
+    io::{Errno, retry_on_intr},
     process::{FlockType, Pid, PidfdFlags, Signal, fcntl_getlk, pidfd_open, pidfd_send_signal},
 };
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::io::unix::AsyncFd;
 
 use crate::error::{Error, Result};
 
 /// The version of the settings files that this release writes.
 const FORMAT: u32 = 1;
-const LOCK_FILE: &str = "forte.lock";
+pub const LOCK_FILE: &str = "forte.lock";
 
 #[derive(Clone, Debug)]
 pub struct Home(PathBuf);
@@ -74,6 +75,12 @@ impl Home {
             .map_err(self.failed_to("create", ""))
     }
 
+    /// The same, but a directory that holds the user's own files keeps its mode.
+    pub fn create_unless_used(&self) -> Result<()> {
+        let is_used = fs::read_dir(&self.0).is_ok_and(|mut entries| entries.next().is_some());
+        if is_used { Ok(()) } else { self.create() }
+    }
+
     /// Creates or empties a file.
     pub fn create_file(&self, name: &str) -> Result<File> {
         let mut options = File::options();
@@ -83,7 +90,10 @@ impl Home {
 
     pub fn save(&self, name: &str, settings: &impl Serialize) -> Result<()> {
         let text = serde_json::to_string_pretty(&Versioned { version: FORMAT, settings });
-        replace_file(&self.join(name), (text.map_err(self.failed_to("write", name))? + "\n").as_bytes())
+        replace_file(
+            &self.join(name),
+            (text.map_err(self.failed_to("write", name))? + "\n").as_bytes(),
+        )
     }
 
     pub fn load<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
@@ -124,13 +134,17 @@ impl Home {
     pub async fn evict(&self, signal: Signal, grace: Duration) -> Result<()> {
         let evict = async {
             let Some(pid) = self.holder() else { return Ok(()) };
-            let process = AsyncFd::new(pidfd_open(pid, PidfdFlags::empty())?)?;
+            let process = Arc::new(pidfd_open(pid, PidfdFlags::empty())?);
             // Asked again, in case the id passed to another process before it was pinned.
             if self.holder() == Some(pid) {
                 pidfd_send_signal(&process, signal)?;
-                if tokio::time::timeout(grace, process.readable()).await.is_err() {
+                let watched = process.clone();
+                let mut gone = tokio::task::spawn_blocking(move || {
+                    retry_on_intr(|| poll(&mut [PollFd::new(&watched, PollFlags::IN)], None))
+                });
+                if tokio::time::timeout(grace, &mut gone).await.is_err() {
                     pidfd_send_signal(&process, Signal::KILL)?;
-                    process.readable().await?.retain_ready();
+                    gone.await??;
                 }
             }
             io::Result::Ok(())

@@ -9,8 +9,12 @@ use forte_api::{Cancel, JobView};
 use forte_launcher::output::{Format, Printer, Query, Style};
 use forte_statemachine::{JobId, RankSet, Signal, Step};
 
-pub use self::{list::{all_procs, proc_table}, status::gate_table};
+pub use self::{
+    list::{all_procs, proc_table},
+    status::gate_table,
+};
 use crate::{
+    cluster::collected,
     context::{Context, variant},
     error::{OWN_FAILURE, Result},
     follow::{Account, Follower, Host, Signals},
@@ -145,15 +149,19 @@ impl JobCommand {
                 let ended = client.wait(job).await?;
                 Account::new(quiet || context.json).conclude(&ended, false);
                 context.acknowledge(&ended)?;
+                collected(context.cluster_dir().as_deref(), false).await;
                 return Ok(ended.summary.exit_code.unwrap_or(OWN_FAILURE).into());
             }
             Self::Attach { job, view, signals: in_control, quiet } => {
                 // Asked first, since following would wait for ever on a cluster that is down.
                 client.job(job).await?;
                 let printer = Printer::stdio(view.format(context));
-let (ranks, account) = (view.ranks, Account::new(quiet));
+                let (ranks, account) = (view.ranks, Account::new(quiet));
+                let everything = ranks.is_none();
                 let follower = Follower { host: &client, job, ranks, account, in_control };
-                return follower.follow(printer, Signals::catch()?, async { Ok(()) }).await;
+                let status = follower.follow(printer, Signals::catch()?, async { Ok(()) }).await?;
+                collected(context.cluster_dir().as_deref(), everything).await;
+                return Ok(status);
             }
             Self::Logs { job, view, follow } => {
                 let printer = Printer::stdio(view.format(context));

@@ -1,27 +1,29 @@
 //! The `forte` command: wiring and presentation.
 
 mod access;
-mod command;
-mod context;
-mod doctor;
-mod error;
-mod table;
 mod agent;
 mod cluster;
+mod command;
+mod context;
 mod daemon;
 mod dashboard;
+mod doctor;
+mod error;
 mod events;
 mod follow;
 mod gate;
 mod home;
+mod hosts;
 mod install;
 mod jobs;
 mod logging;
 mod mpirun;
 mod nodes;
+mod outpost;
 mod registry;
 mod run;
 mod server;
+mod table;
 
 use std::process::ExitCode;
 

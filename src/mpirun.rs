@@ -11,9 +11,9 @@ mod map;
 mod options;
 mod words;
 
-use std::{ffi::OsString, num::NonZeroUsize, ops::RangeInclusive, path::PathBuf};
+use std::{ffi::OsString, path::PathBuf};
 
-use forte_launcher::output::Format;
+use forte_launcher::{output::Format, preload::Wanted};
 use forte_statemachine::{JobSpec, RankSet, placement::DeclaredNode};
 
 use self::draft::Draft;
@@ -25,6 +25,8 @@ pub use self::{
 use crate::{
     context::{Context, print},
     error::Error,
+    hosts::StartOptions,
+    run::Timing,
 };
 
 /// The name that the command was called by.
@@ -64,12 +66,12 @@ pub struct ClientOptions {
     pub display: MapDisplay,
     /// List each rank's node, program and pid once all have started.
     pub proctable: bool,
-    pub timing: bool,
+    pub timing: Timing,
     /// Where to write the client's pid: a file, `-` for stdout or `+` for stderr.
     pub report_pid: Option<PathBuf>,
     pub replicated: Option<PathBuf>,
     pub start: StartOptions,
-    pub preload: Preload,
+    pub preload: Wanted,
 }
 
 /// What to say about a job once it is mapped.
@@ -84,29 +86,6 @@ impl MapDisplay {
     pub fn any(self) -> bool {
         self.map || self.bindings || self.allocation
     }
-}
-
-/// How to start agents on other hosts.
-#[derive(Clone, Debug, Default)]
-pub struct StartOptions {
-    pub ssh_command: Option<String>,
-    pub starter: Option<String>,
-    pub interface: Option<String>,
-    pub ports: Option<RangeInclusive<u16>>,
-    pub debug: bool,
-    pub fan_out: Option<NonZeroUsize>,
-    pub no_tree: bool,
-    pub progress: bool,
-}
-
-/// What to copy to the nodes before the job starts.
-#[derive(Clone, Debug, Default)]
-pub struct Preload {
-    pub binary: bool,
-    pub libs: bool,
-    pub files: Vec<PathBuf>,
-    pub source_dir: Option<PathBuf>,
-    pub destination_dir: Option<PathBuf>,
 }
 
 /// A command line's error, and whether it asked for errors as JSON.

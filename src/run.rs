@@ -1,14 +1,24 @@
 //! `forte run` and `forte mpirun`: submit a job, here or to a cluster, and see it to its end.
 
+mod away;
 mod display;
+mod preload;
+mod replicated;
 mod standalone;
+mod timing;
 
 use std::{ffi::OsString, process::ExitCode, time::Duration};
 
 use forte_api::Client;
-use forte_statemachine::Stdin;
+use forte_statemachine::{JobId, Stdin};
 use tokio::time::sleep;
 
+use self::preload::Shipment;
+pub use self::{
+    away::{AgentOrder, be_agent},
+    preload::unpack,
+    timing::Timing,
+};
 use crate::{
     command::block_on,
     error::{Result, say},
@@ -33,40 +43,76 @@ pub fn main(flavor: Flavor, args: &[OsString]) -> ExitCode {
 /// Does what a parsed command line asks.
 pub fn launch(mut invocation: Invocation) -> Result<ExitCode> {
     // Commands in a rank must reach its own runtime, and a `run` there must not queue behind it.
-    if let Some(env) = invocation.spec.env.as_mut().filter(|env| env.get("FORTE_CLUSTER").is_some()) {
+    if let Some(env) = invocation.spec.env.as_mut().filter(|env| env.get("FORTE_CLUSTER").is_some())
+    {
         *env = env.iter().filter(|(name, _)| *name != "FORTE_CLUSTER").collect();
     }
-    match invocation.client.context.cluster_dir() {
-        Some(_) => block_on(on_cluster(&invocation.client.context.client()?, &invocation)),
+    if let Some(dir) = &invocation.client.replicated {
+        return block_on(replicated::run(dir, &invocation));
+    }
+    let context = &invocation.client.context;
+    match context.cluster_dir() {
+        Some(_) => block_on(on_cluster(&context.client()?, &invocation, Signals::catch, drop)),
         None => standalone::run(&invocation),
     }
 }
 
-async fn on_cluster(client: &Client, invocation: &Invocation) -> Result<ExitCode> {
+async fn on_cluster(
+    client: &Client,
+    invocation: &Invocation,
+    signals: impl FnOnce() -> Result<Signals>,
+    submitted: impl FnOnce(JobId),
+) -> Result<ExitCode> {
     if invocation.client.dry_run {
         display::dry_run(client, invocation).await?;
     } else if invocation.client.detach {
-        let job = client.submit(&invocation.spec).await?;
+        let mut spec = invocation.spec.clone();
+        let shipment = Shipment::prepare(&invocation.client.preload, &mut spec, client)?;
+        let job = client.submit(&spec).await?;
+        submitted(job.summary.id);
+        if let Some(shipment) = shipment {
+            let (id, mut signals) = (job.summary.id, signals()?);
+            tokio::select! {
+                delivered = shipment.deliver(client, id) => delivered?,
+                signal = signals.ending() => {
+                    client.cancel(id, &Default::default()).await?;
+                    return Ok(signal.exit_code().into());
+                }
+            }
+        }
         invocation.client.context.report(&job, |job| format!("{}\n", job.summary.id))?;
     } else {
-        return attend(client, invocation, Signals::catch()?).await;
+        return attend(client, invocation, signals()?, submitted).await;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn attend(host: &impl Host, invocation: &Invocation, mut signals: Signals) -> Result<ExitCode> {
+async fn attend(
+    host: &impl Host,
+    invocation: &Invocation,
+    mut signals: Signals,
+    submitted: impl FnOnce(JobId),
+) -> Result<ExitCode> {
     let Invocation { spec, client: options, .. } = invocation;
     let printer = display::printer(options)?;
     display::report_pid(options)?;
+    let mut to_submit = spec.clone();
+    let shipment = Shipment::prepare(&options.preload, &mut to_submit, host.client())?;
+    options.timing.note("preparing to submit");
     let job = tokio::select! {
         biased;
-        job = host.submit(spec.clone()) => job?,
+        job = host.submit(to_submit) => job?,
         signal = async { (signals.ending().await, sleep(SUBMIT_GRACE).await).0 } => {
             say("the cluster has not answered; `forte jobs` will show whether it took the job");
             return Ok(signal.exit_code().into());
         }
     };
+    submitted(job);
+    let mut preloaded = Ok(());
     let input = async {
+        if let Some(shipment) = shipment {
+            preloaded = Box::pin(shipment.deliver(host.client(), job)).await;
+        }
         if spec.io.stdin != Stdin::None
             && let Err(error) = host.forward_stdin(job).await
         {
@@ -74,11 +120,13 @@ async fn attend(host: &impl Host, invocation: &Invocation, mut signals: Signals)
         }
         std::future::pending().await
     };
-let (ranks, account) = (options.output_ranks.clone(), Account::new(options.quiet));
+    let (ranks, account) = (options.output_ranks.clone(), Account::new(options.quiet));
     let follower = Follower { host, job, ranks, account, in_control: true };
-    tokio::select! {
+    let status = tokio::select! {
         biased;
         status = follower.follow(printer, signals, display::preface(host.client(), job, invocation)) => status,
         never = input => never,
-    }
+    };
+    options.timing.report(host.client(), job).await.unwrap_or_else(say);
+    preloaded.and(status)
 }

@@ -1,11 +1,11 @@
 //! `forte server`: one member of the replicated log, with the HTTP API.
 
-use std::{path::Path, process::ExitCode};
+use std::{path::Path, process::ExitCode, time::Duration};
 
-use forte_launcher::Runtime;
+use forte_launcher::{Config, Runtime, starters::listen_everywhere};
 use forte_registry::{
     Registry, Retention,
-    net::{Acceptor, ClusterId, Dialer, Token},
+    net::{Acceptor, ClusterId, Dialer, Identity, Token},
     raft::{self, Stop},
 };
 use forte_statemachine::Span;
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 
 use crate::{
+    access::AccessError,
     cluster::Seat,
     command::block_on,
     daemon::{self, Daemon},
@@ -36,6 +37,18 @@ pub struct Settings {
     pub founders: Vec<Seat>,
     #[serde(default)]
     pub tuning: Tuning,
+    #[serde(default)]
+    pub tls: Option<Tls>,
+}
+
+/// What a server needs off loopback.
+#[derive(Serialize, Deserialize)]
+pub struct Tls {
+    /// The certificate of the cluster's CA.
+    pub ca: String,
+    pub identity: Identity,
+    /// Whether to listen at all of the host's addresses, and not only at the endpoint's.
+    pub every_interface: bool,
 }
 
 /// What all of a cluster's servers are told alike. Each adopts a change when it next starts.
@@ -67,9 +80,16 @@ impl Tuning {
         }
     }
 
+    pub fn node_timeout(self) -> Duration {
+        self.node_timeout.map_or(Config::NODE_TIMEOUT, Into::into)
+    }
+
     fn retention(self) -> Retention {
         let Retention { age, bytes } = Retention::default();
-        Retention { age: self.retain_age.map_or(age, Into::into), bytes: self.retain_bytes.unwrap_or(bytes) }
+        Retention {
+            age: self.retain_age.map_or(age, Into::into),
+            bytes: self.retain_bytes.unwrap_or(bytes),
+        }
     }
 }
 
@@ -84,18 +104,27 @@ pub fn main(dir: &Path) -> Result<ExitCode> {
 }
 
 async fn serve(daemon: &Daemon, settings: Settings) -> Result<()> {
-    let Settings { seat: Seat { id, endpoint }, cluster, token, founders, tuning } = settings;
+    let Settings { seat: Seat { id, endpoint, .. }, cluster, token, founders, tuning, tls } =
+        settings;
     let stop = daemon::stop_signal()?;
 
-    let dialer = Dialer::new(token.clone()).in_cluster(cluster);
+    let mut dialer = Dialer::new(token.clone()).in_cluster(cluster);
+    let mut acceptor = Acceptor::new(cluster, token.clone());
+    if let Some(Tls { ca, identity, .. }) = &tls {
+        dialer = dialer.trusting(ca).map_err(AccessError::from)?;
+        acceptor = acceptor.presenting(identity).map_err(AccessError::from)?;
+    }
     let founders = founders.into_iter().map(|seat| (seat.id, seat.endpoint)).collect();
-    let listener = TcpListener::bind((endpoint.host(), endpoint.port())).await;
+    let listener = match tls {
+        Some(Tls { every_interface: true, .. }) => listen_everywhere(endpoint.port()),
+        _ => TcpListener::bind((endpoint.host(), endpoint.port())).await,
+    };
     let listener = listener.map_err(Error::io(format!("listen at {endpoint}")))?;
     let mut config = raft::Config::new(id, daemon.home.join(DATA_DIR), dialer, founders);
-config.snapshot_after_bytes = tuning.snapshot_after_bytes.unwrap_or(config.snapshot_after_bytes);
+    config.snapshot_after_bytes =
+        tuning.snapshot_after_bytes.unwrap_or(config.snapshot_after_bytes);
     let registry = Registry::open(config, tuning.retention()).await?;
-    let mut config = forte_launcher::Config::new(token.clone());
-    config.node_timeout = tuning.node_timeout.map_or(config.node_timeout, Into::into);
+    let config = Config { node_timeout: tuning.node_timeout(), ..Config::new(token) };
     let runtime = Runtime::start(registry.clone(), config);
     tracing::info!(%id, %endpoint, "serving");
 
@@ -107,7 +136,7 @@ config.snapshot_after_bytes = tuning.snapshot_after_bytes.unwrap_or(config.snaps
             stop = replica.stopped() => reason = stop,
         }
     };
-    forte_api::serve(listener, Acceptor::new(cluster, token), runtime, stopped).await;
+    forte_api::serve(listener, acceptor, runtime, stopped).await;
     match reason {
         Stop::Requested | Stop::Removed => Ok(()),
         failure => Err(failure.into()),

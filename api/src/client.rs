@@ -20,7 +20,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use forte_registry::net::{DialError, Dialer, Endpoint};
+use forte_registry::net::{DialError, Dialer, Endpoint, Token};
 use http::{HeaderMap, HeaderName, StatusCode};
 use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
@@ -113,6 +113,11 @@ impl Client {
     /// server is tried once. With [`Duration::MAX`], a request outlasts any outage.
     pub fn with_patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
+    }
+
+    /// The token that it presents, unless it knows no server.
+    pub fn token(&self) -> Option<&Token> {
+        self.servers.first().map(Server::token)
     }
 
     /// The servers that this client knows.

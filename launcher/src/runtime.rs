@@ -41,9 +41,12 @@ pub struct Config {
 }
 
 impl Config {
+    /// The default of [`node_timeout`](Self::node_timeout).
+    pub const NODE_TIMEOUT: Duration = Duration::from_secs(10);
+
     /// The default settings.
     pub fn new(token: Token) -> Self {
-        Self { token, node_timeout: Duration::from_secs(10), nodes_return: true }
+        Self { token, node_timeout: Self::NODE_TIMEOUT, nodes_return: true }
     }
 }
 

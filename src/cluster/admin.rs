@@ -1,19 +1,28 @@
 //! Changes to a running cluster's servers. Any of them can be run again after an interruption.
 
-use std::{fs, path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use forte_api::{Client, ClientError, ServersView};
 use forte_registry::{
     net::ServerId,
     raft::{ChangeError, RestoreError},
 };
-use tokio::time::sleep;
+use forte_statemachine::{NodeName, NodeState};
+use tokio::time::{Instant, sleep};
 
-use super::{Cluster, Seat, backup, server_table, up};
+use super::{
+    Cluster, Crew, Seat, Up, backup,
+    crew::BRIEFLY,
+    server_table,
+    steward::{Duty, Which},
+};
 use crate::{
     context::Context,
     error::{Error, OWN_FAILURE, Result, USAGE, say},
+    hosts::StartOptions,
 };
+
+const POLL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Subcommand)]
 pub enum AdminCommand {
@@ -23,6 +32,11 @@ pub enum AdminCommand {
     RemoveServer {
         /// The server, as `forte cluster status` numbers it
         id: ServerId,
+    },
+    /// Take an idle node out of the cluster for good, stop its agent and delete its jobs' output
+    RemoveNode {
+        /// The node, as `forte nodes` names it
+        name: NodeName,
     },
     /// Replace a server whose data is damaged or lost with one rebuilt from the others
     Repair {
@@ -45,7 +59,7 @@ pub enum AdminCommand {
         /// What `forte cluster backup` wrote
         file: PathBuf,
         #[command(flatten)]
-        up: up::Up,
+        up: Box<Up>,
     },
 }
 
@@ -62,6 +76,10 @@ pub enum AdminError {
     Exists(PathBuf),
     #[error("{0} already holds a cluster; restore into a new directory")]
     Occupied(PathBuf),
+    #[error("{0} runs a server; first use `forte cluster add-server` and `remove-server`")]
+    HasServer(NodeName),
+    #[error("{0} is drained now, but still has jobs; try again once they have ended")]
+    HasJobs(NodeName),
     #[error("this backup cannot be used: {0}")]
     BadBackup(std::io::Error),
     #[error(transparent)]
@@ -72,7 +90,7 @@ impl AdminError {
     /// The code in the JSON error object, and the exit status.
     pub fn class(&self) -> (&'static str, u8) {
         match self {
-            Self::Change(_) => ("invalid-change", USAGE),
+            Self::Change(_) | Self::HasServer(_) | Self::HasJobs(_) => ("invalid-change", USAGE),
             Self::Exists(_) | Self::Occupied(_) => ("exists", USAGE),
             Self::BadBackup(_) => ("invalid-backup", USAGE),
             Self::NothingToRepairFrom(_) => ("unavailable", OWN_FAILURE),
@@ -87,6 +105,10 @@ impl AdminCommand {
         let view = match self {
             Self::AddServer => open()?.add_server().await?,
             Self::RemoveServer { id } => open()?.remove_server(id).await?,
+            Self::RemoveNode { name } => {
+                open()?.remove_node(&name).await?;
+                return Ok(ExitCode::SUCCESS);
+            }
             Self::Repair { id } => open()?.repair(id).await?,
             Self::Transfer { id } => transfer(&context.client()?, id).await?,
             Self::Backup { file } => return backup::save(context, &file).await,
@@ -113,6 +135,12 @@ async fn transfer(client: &Client, id: Option<ServerId>) -> Result<ServersView> 
 }
 
 impl Cluster {
+    /// The servers' hosts, which keep copies of the roster, and one more.
+    async fn crew_with(&self, host: Option<&NodeName>) -> Result<Crew> {
+        let wanted = |name: &NodeName| Some(name) == host || self.roster.has_server_on(name);
+        Crew::gather(self, &StartOptions::default(), BRIEFLY, wanted).await
+    }
+
     async fn add_server(&mut self) -> Result<ServersView> {
         let client = self.access().client()?;
         let view = client.servers().await?;
@@ -120,26 +148,29 @@ impl Cluster {
             Some(server) => !server.voter,
             None => seat.id >= view.next_id,
         };
-        let seat = match self.roster.servers.iter().find(is_unfinished) {
-            Some(seat) => seat.clone(),
+        let unfinished = self.roster.servers.iter().find(is_unfinished).cloned();
+        let host = match &unfinished {
+            Some(seat) => seat.host.clone(),
+            None => self.roster.hosts_for_servers(1).pop().flatten(),
+        };
+        let mut crew = self.crew_with(host.as_ref()).await?;
+        crew.require(|name| Some(name) == host.as_ref())?;
+        let seat = match unfinished {
+            Some(seat) => seat,
             None => {
-                let seat = Seat { id: view.next_id, endpoint: up::free_endpoints(1)?.remove(0) };
-                self.roster.servers.push(seat.clone());
-                seat
+                let endpoint = crew.endpoints(self, std::slice::from_ref(&host)).await?.remove(0);
+                self.roster.servers.push_mut(Seat { id: view.next_id, endpoint, host }).clone()
             }
         };
-        self.enlist(&client, seat).await
+        self.enlist(&client, &mut crew, seat).await
     }
 
     async fn remove_server(&mut self, id: ServerId) -> Result<ServersView> {
         let view = self.access().client()?.remove_server(id).await?;
-        if let Some(seat) = self.unseat(id).await? {
-            self.save()?;
-            let home = self.server(&seat).home;
-            if home.path().exists() {
-                let deleted = fs::remove_dir_all(home.path());
-                deleted.map_err(Error::io(format!("delete {}", home.path().display())))?;
-            }
+        let mut crew = self.crew_with(None).await?;
+        if let Some(seat) = self.unseat(&mut crew, id).await? {
+            self.publish(&mut crew).await?;
+            crew.ask(self, Duty::Delete(Which::Server(seat))).await?;
         }
         Ok(view)
     }
@@ -148,52 +179,78 @@ impl Cluster {
     /// but not its id: the old one may have promised what the new one knows nothing of.
     async fn repair(&mut self, id: ServerId) -> Result<ServersView> {
         let unknown = || AdminError::Change(ChangeError::NotAMember(id));
-        self.roster.servers.iter().find(|seat| seat.id == id).ok_or_else(unknown)?;
+        let seat = self.roster.servers.iter().find(|seat| seat.id == id).ok_or_else(unknown)?;
+        let mut crew = self.crew_with(None).await?;
+        crew.require(|name| Some(name) == seat.host.as_ref())?;
         let client = self.access().client()?;
         let view = client.remove_server(id).await.map_err(|error| match error {
             ClientError::Unavailable(_) => Error::from(AdminError::NothingToRepairFrom(error)),
             error => error.into(),
         })?;
-        let old = self.unseat(id).await?.ok_or_else(unknown)?;
+        let old = self.unseat(&mut crew, id).await?.ok_or_else(unknown)?;
         let unused = self.roster.servers.iter().map(|seat| ServerId(seat.id.0 + 1));
         let new = Seat { id: unused.fold(view.next_id, Ord::max), ..old.clone() };
         self.roster.servers.push(new.clone());
-        let view = self.enlist(&client, new.clone()).await?;
-        let left = self.server(&old).home;
-        say(format!(
-            "server {} replaces server {id}; {} can be deleted",
-            new.id,
-            left.path().display()
-        ));
+        let view = self.enlist(&client, &mut crew, new.clone()).await?;
+        let left = self.home.join(&old.name());
+        say(format!("server {} replaces server {id}; {} can be deleted", new.id, left.display()));
         Ok(view)
     }
 
     /// Stops a server that the cluster has let go, and takes it off the roster.
-    async fn unseat(&mut self, id: ServerId) -> Result<Option<Seat>> {
+    async fn unseat(&mut self, crew: &mut Crew, id: ServerId) -> Result<Option<Seat>> {
         let seat = self.roster.servers.extract_if(.., |seat| seat.id == id).last();
         if let Some(seat) = &seat {
-            self.server(seat).stop().await?;
+            crew.ask(self, Duty::Stop(Which::Server(seat.clone()))).await?;
         }
         Ok(seat)
     }
 
     /// Starts a new server of the roster and has the cluster add it. The roster is saved first, so
     /// that no process runs that `forte cluster down` would miss.
-    async fn enlist(&self, client: &Client, seat: Seat) -> Result<ServersView> {
+    async fn enlist(&self, client: &Client, crew: &mut Crew, seat: Seat) -> Result<ServersView> {
         self.save()?;
-        let server = self.server(&seat);
-        let mut started = server.pid().is_none().then(|| server.start()).transpose()?;
+        crew.ask(self, Duty::Start(Which::Server(seat.clone()))).await?;
         let dying = async {
             loop {
-                if let Some(Err(last_words)) = started.as_mut().map(|server| server.check()) {
-                    return last_words;
-                }
-                sleep(Duration::from_millis(50)).await;
+                sleep(POLL).await;
+                crew.ask(self, Duty::Check).await?;
             }
         };
         tokio::select! {
             added = client.add_server(seat.id, seat.endpoint) => Ok(added?),
-            last_words = dying => Err(last_words.into()),
+            last_words = dying => last_words,
         }
+    }
+
+    /// Saves the roster, here and on the hosts of `crew`.
+    async fn publish(&self, crew: &mut Crew) -> Result<()> {
+        self.save()?;
+        crew.ask(self, Duty::Start(Which::Named(Vec::new()))).await.map(drop)
+    }
+
+    /// The node's host may be gone for good.
+    async fn remove_node(&mut self, name: &NodeName) -> Result<()> {
+        if self.roster.has_server_on(name) {
+            return Err(AdminError::HasServer(name.clone()).into());
+        }
+        let client = self.access().client()?;
+        if !client.drain_node(name.as_str()).await?.jobs.is_empty() {
+            return Err(AdminError::HasJobs(name.clone()).into());
+        }
+        let (mut crew, only) =
+            (self.crew_with(Some(name)).await?, Which::Named(vec![name.clone()]));
+        crew.ask(self, Duty::Stop(only.clone())).await?;
+        // The servers forget only a node that they have given up on.
+        let deadline = Instant::now() + self.roster.tuning.node_timeout() * 2;
+        while client.node(name.as_str()).await?.state != NodeState::Lost
+            && Instant::now() < deadline
+        {
+            sleep(POLL).await;
+        }
+        client.remove_node(name.as_str()).await?;
+        crew.ask(self, Duty::Delete(only)).await?;
+        self.roster.nodes.retain(|node| node.host.name != *name);
+        self.publish(&mut crew).await
     }
 }

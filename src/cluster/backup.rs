@@ -3,25 +3,21 @@
 use std::{fs::File, io::Write, path::Path, process::ExitCode};
 
 use forte_api::Client;
-use forte_registry::{
-    raft::{self, Backup},
-    segment::disk::Staged,
-};
+use forte_registry::{raft::Backup, segment::disk::Staged};
+use futures_util::TryStreamExt;
 use serde_json::json;
+use tokio_util::io::ReaderStream;
 
-use super::{
-    admin::AdminError,
-    roster::{ROSTER_FILE, Role},
-    up::Up,
-};
+use super::{admin::AdminError, roster::ROSTER_FILE, steward::Duty, up::Up};
 use crate::{
     context::Context,
     error::{Error, Result, say},
-    server::DATA_DIR,
 };
 
 /// How many servers may die in mid-download before the command gives up.
 const ATTEMPTS: usize = 3;
+/// How much of a backup is sent to the servers' hosts at a time.
+const PIECE_BYTES: usize = 2 << 20;
 
 /// The file appears only once it is whole, checked and synced.
 pub async fn save(context: &Context, path: &Path) -> Result<ExitCode> {
@@ -62,14 +58,13 @@ pub async fn restore(context: &Context, path: &Path, up: &Up) -> Result<ExitCode
     if up.dir.join(ROSTER_FILE).exists() {
         return Err(AdminError::Occupied(up.dir.clone()).into());
     }
-    let cluster = up.enrol()?;
-    let founders = cluster.roster.founders.iter().map(|seat| (seat.id, seat.endpoint.clone()));
-    let founders = founders.collect();
-    for server in cluster.servers() {
-        if let Role::Server(settings) = &server.role {
-            let (dir, id) = (server.home.join(DATA_DIR), settings.seat.id);
-            raft::restore(path, &dir, id, &founders).map_err(AdminError::from)?;
-        }
+    let (cluster, mut crew) = up.enrol().await?;
+    let failed = || Error::io(format!("read {}", path.display()));
+    let file = File::open(path).map_err(failed())?;
+    let mut pieces = ReaderStream::with_capacity(tokio::fs::File::from_std(file), PIECE_BYTES);
+    while let Some(piece) = pieces.try_next().await.map_err(failed())? {
+        crew.ask(&cluster, Duty::Receive(piece)).await?;
     }
-    Up::start(&cluster, context).await
+    crew.ask(&cluster, Duty::Restore).await?;
+    Up::start(&cluster, crew, context).await
 }

@@ -1,17 +1,22 @@
 //! Who belongs to a cluster. Every other settings file in its directory is derived from this.
 
-use std::{fs::File, path::Path};
+use std::{
+    fs::File,
+    net::IpAddr,
+    path::{Path, PathBuf},
+};
 
-use forte_registry::net::{ClusterId, Endpoint, ServerId, Token};
-use forte_statemachine::placement::DeclaredNode;
+use forte_launcher::starters::{NetworkError, Options};
+use forte_registry::net::{Authority, ClusterId, Endpoint, ServerId, Token};
+use forte_statemachine::{NodeName, placement::DeclaredNode};
 use serde::{Deserialize, Serialize};
 
-use super::ClusterError;
+use super::{ClusterError, steward::Which};
 use crate::{
-    access::{ACCESS_FILE, Access},
+    access::{ACCESS_FILE, Access, CA_FILE},
     agent,
     error::Result,
-    home::Home,
+    home::{Home, replace_file},
     server,
 };
 
@@ -28,6 +33,21 @@ pub struct Roster {
     pub nodes: Vec<DeclaredNode>,
     #[serde(default)]
     pub tuning: server::Tuning,
+    /// Without it the nodes are only names, and everything runs here, on loopback.
+    #[serde(default)]
+    pub hosts: Option<Hosts>,
+    /// The cluster is taken down once its job's result is collected.
+    #[serde(default)]
+    pub for_one_job: bool,
+}
+
+/// What a cluster on real hosts needs besides.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Hosts {
+    /// The cluster's directory on each host. A relative path starts at the home directory there.
+    pub dir: PathBuf,
+    pub authority: Authority,
+    pub options: Options,
 }
 
 /// A server's place in the cluster.
@@ -35,6 +55,9 @@ pub struct Roster {
 pub struct Seat {
     pub id: ServerId,
     pub endpoint: Endpoint,
+    /// One of the nodes, in a cluster on real hosts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<NodeName>,
 }
 
 /// A cluster's directory and its roster.
@@ -42,7 +65,7 @@ pub struct Cluster {
     pub home: Home,
     pub roster: Roster,
     /// Keeps other commands from starting or stopping members meanwhile.
-    pub(super) _turn: Option<File>,
+    pub(super) turn: Option<File>,
 }
 
 /// One server or agent, with all that it takes to start it.
@@ -57,11 +80,41 @@ pub enum Role {
     Agent(agent::Settings),
 }
 
+impl Roster {
+    pub fn has_server_on(&self, host: &NodeName) -> bool {
+        self.servers.iter().any(|seat| seat.host.as_ref() == Some(host))
+    }
+
+    /// What one host is told. Only the servers' hosts learn of the other nodes.
+    pub(super) fn for_host(&self, host: &NodeName) -> Self {
+        let knows_all = self.has_server_on(host);
+        let nodes = self.nodes.iter().filter(|node| knows_all || node.host.name == *host);
+        Self {
+            token: self.token.clone(),
+            founders: self.founders.clone(),
+            servers: self.servers.clone(),
+            nodes: nodes.cloned().collect(),
+            hosts: self.hosts.clone(),
+            ..*self
+        }
+    }
+
+    /// The hosts for `count` more servers: those with the fewest, in the order of the list.
+    pub(super) fn hosts_for_servers(&self, count: usize) -> Vec<Option<NodeName>> {
+        if self.hosts.is_none() {
+            return vec![None; count];
+        }
+        let mut hosts = Vec::from_iter(self.nodes.iter().map(|node| Some(node.host.name.clone())));
+        hosts.sort_by_key(|host| self.servers.iter().filter(|seat| seat.host == *host).count());
+        hosts.into_iter().cycle().take(count).collect()
+    }
+}
+
 impl Cluster {
     /// Opens a cluster to change it, once no other command is doing so.
     pub fn open(dir: &Path) -> Result<Self> {
         let turn = Self::read(dir)?.home.claim_in_turn()?;
-        Ok(Self { _turn: Some(turn), ..Self::read(dir)? })
+        Ok(Self { turn: Some(turn), ..Self::read(dir)? })
     }
 
     /// Opens a cluster to look at it.
@@ -71,46 +124,105 @@ impl Cluster {
             Access::read(dir)?;
             return Err(ClusterError::NoRoster(dir.to_owned()).into());
         }
-        Ok(Self { roster: home.load(ROSTER_FILE)?, home, _turn: None })
+        Ok(Self { roster: home.load(ROSTER_FILE)?, home, turn: None })
     }
 
-    /// Writes the roster, and `cluster.json` from it.
+    /// Lets other commands change the cluster.
+    pub fn give_up_turn(&mut self) {
+        self.turn = None;
+    }
+
+    /// Writes the roster, and the clients' files from it.
     pub fn save(&self) -> Result<()> {
         self.home.save(ROSTER_FILE, &self.roster)?;
+        self.save_access()
+    }
+
+    pub(super) fn save_access(&self) -> Result<()> {
+        if let Some(certificate) = self.ca() {
+            replace_file(&self.home.join(CA_FILE), certificate.as_bytes())?;
+        }
         self.home.save(ACCESS_FILE, &self.access())
+    }
+
+    fn ca(&self) -> Option<String> {
+        self.roster.hosts.as_ref().map(|hosts| hosts.authority.certificate.clone())
     }
 
     pub fn access(&self) -> Access {
         let endpoints = self.roster.servers.iter().map(|seat| seat.endpoint.clone()).collect();
-        Access { endpoints, token: self.roster.token.clone(), ca: None }
+        let ca = self.roster.hosts.as_ref().map(|_| self.home.join(CA_FILE));
+        Access { endpoints, token: self.roster.token.clone(), ca }
     }
 
-    pub fn server(&self, seat: &Seat) -> Member {
-        let Roster { id, token, founders, tuning, .. } = &self.roster;
-        let founders = if founders.contains(seat) { founders.clone() } else { Vec::new() };
+    /// Some of the members of `host`, which is the one that this process runs on.
+    pub(super) fn members(&self, which: &Which, host: Option<&NodeName>) -> Result<Vec<Member>> {
+        let seats = match which {
+            Which::All | Which::Servers => &self.roster.servers[..],
+            Which::Server(seat) => std::slice::from_ref(seat),
+            _ => &[],
+        };
+        let is_wanted = |name: &NodeName| match which {
+            Which::All | Which::Agents => host.is_none_or(|host| host == name),
+            Which::Named(names) => host.is_none_or(|host| host == name) && names.contains(name),
+            _ => false,
+        };
+        let servers = seats.iter().filter(|seat| seat.host.as_ref() == host);
+        let agents = self.roster.nodes.iter().filter(|node| is_wanted(&node.host.name));
+        servers.map(|seat| self.server(seat)).chain(agents.map(|it| Ok(self.agent(it)))).collect()
+    }
+
+    fn server(&self, seat: &Seat) -> Result<Member> {
+        let Roster { id, token, founders, tuning, hosts, .. } = &self.roster;
         let settings = server::Settings {
             seat: seat.clone(),
             cluster: *id,
             token: token.clone(),
-            founders,
+            founders: if founders.contains(seat) { founders.clone() } else { Vec::new() },
             tuning: *tuning,
+            tls: hosts.as_ref().map(|hosts| hosts.tls_for(seat)).transpose()?,
         };
-        self.member(format!("server{}", seat.id), Role::Server(settings))
+        Ok(self.member(seat.name(), Role::Server(settings)))
     }
 
-    pub fn servers(&self) -> impl Iterator<Item = Member> {
-        self.roster.servers.iter().map(|seat| self.server(seat))
-    }
-
-    pub fn agents(&self) -> impl Iterator<Item = Member> {
-        self.roster.nodes.iter().map(|node| {
-            let Access { endpoints, token, .. } = self.access();
-            let settings = agent::Settings { node: node.clone(), cluster: self.roster.id, token, endpoints };
-            self.member(node.host.name.to_string(), Role::Agent(settings))
-        })
+    fn agent(&self, node: &DeclaredNode) -> Member {
+        let (name, Access { endpoints, token, .. }) = (&node.host.name, self.access());
+        let (cluster, ca) = (Some(self.roster.id), self.ca());
+        let dir = if ca.is_some() { agent::directory_of(name) } else { name.to_string() };
+        self.member(
+            dir,
+            Role::Agent(agent::Settings { node: node.clone(), cluster, token, endpoints, ca }),
+        )
     }
 
     fn member(&self, name: String, role: Role) -> Member {
         Member { home: self.home.child(&name), name, role }
     }
+}
+
+impl Seat {
+    /// The name of its directory.
+    pub fn name(&self) -> String {
+        format!("server{}", self.id)
+    }
+}
+
+impl Hosts {
+    /// A certificate for a server on this host, under every name that a client might use.
+    fn tls_for(&self, seat: &Seat) -> Result<server::Tls, NetworkError> {
+        let network = &self.options.network;
+        let addresses = network.addresses()?;
+        let names = [seat.endpoint.host().to_owned(), forte_launcher::resources::host_name()];
+        let names = names.into_iter().chain(seat.host.iter().map(NodeName::to_string));
+        let names = names.chain(addresses.iter().map(IpAddr::to_string));
+        Ok(server::Tls {
+            ca: self.authority.certificate.clone(),
+            identity: self.authority.issue(names.filter(|name| name.is_ascii()))?,
+            every_interface: network.interface.is_none() && !is_loopback(&seat.endpoint),
+        })
+    }
+}
+
+pub(super) fn is_loopback(endpoint: &Endpoint) -> bool {
+    endpoint.host().parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }

@@ -42,14 +42,22 @@ impl Member {
     pub fn start(self) -> Result<Started> {
         self.home.create()?;
         let subcommand = match &self.role {
-            Role::Server(settings) => self.home.save(server::SETTINGS_FILE, settings).map(|()| "server"),
-            Role::Agent(settings) => self.home.save(agent::SETTINGS_FILE, settings).map(|()| "agent"),
+            Role::Server(settings) => {
+                self.home.save(server::SETTINGS_FILE, settings).map(|()| "server")
+            }
+            Role::Agent(settings) => {
+                self.home.save(agent::SETTINGS_FILE, settings).map(|()| "agent")
+            }
         }?;
         let binary = std::env::current_exe().map_err(Error::io("find this program"))?;
         let mut command = Command::new(binary);
         command.arg0("forte").arg(subcommand).arg(self.home.path()).current_dir("/");
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(self.home.create_file(STDERR_FILE)?);
-        let process = detach(&mut command).spawn().map_err(Error::io(format!("start {}", self.name)))?;
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(self.home.create_file(STDERR_FILE)?);
+        let process =
+            detach(&mut command).spawn().map_err(Error::io(format!("start {}", self.name)))?;
         Ok(Started { member: self, process })
     }
 
@@ -64,6 +72,15 @@ impl Member {
 }
 
 impl Started {
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// Blocks until it has exited.
+    pub fn wait(mut self) {
+        let _ = self.process.wait();
+    }
+
     /// Fails, with its last words, if it has exited.
     pub fn check(&mut self) -> Result<(), ClusterError> {
         let Ok(Some(status)) = self.process.try_wait() else { return Ok(()) };

@@ -1,56 +1,61 @@
-//! `forte cluster up`: makes what runs agree with the roster, and waits until it is ready.
+//! `forte cluster up`: from its options to a roster. [`Cluster::up`] makes what runs agree with it.
 
 use std::{
-    fs,
-    net::{Ipv4Addr, SocketAddr, TcpListener},
-    ops::Range,
-    path::PathBuf,
+    collections::BTreeMap,
+    path::{Path, PathBuf},
     process::ExitCode,
     time::Duration,
 };
 
 use clap::value_parser;
-use forte_api::ClusterView;
-use forte_registry::net::{ClusterId, Endpoint, ServerId, Token};
-use forte_statemachine::{
-    NodeState,
-    placement::{DeclaredNode, Host},
+use forte_launcher::{
+    resources::{Allocation, read_hostfile},
+    starters::{NetworkError, Options},
 };
-use tokio::time::{Instant, sleep, timeout};
+use forte_registry::net::{Authority, ClusterId, ServerId, Token};
+use forte_statemachine::placement::{DeclaredNode, Host, InputError, hostfile, hostlist};
 
 use super::{
-    Cluster, ClusterError, Seat,
-    roster::{Member, ROSTER_FILE, Roster},
-    start::Started,
+    Cluster, ClusterError, Crew, Seat,
+    roster::{Hosts, ROSTER_FILE, Roster, is_loopback},
+    steward::{Duty, Which},
 };
 use crate::{
     access::ACCESS_FILE,
     context::Context,
     error::{Result, say},
-    home::Home, server::Tuning,
+    home::Home,
+    hosts::StartOptions,
+    mpirun::UsageError,
+    server::Tuning,
 };
-
-/// Below the ports that the kernel hands out, so that a server that is down finds its own again.
-const PORTS: Range<u16> = 10_000..32_768;
-
-const READY_WITHIN: Duration = Duration::from_secs(60);
 
 const EXAMPLES: &str = "\
 Examples:
-  forte cluster up ~/demo --nodes 3 --slots 4
-  forte cluster up ~/demo                        restarts whatever is down";
+  forte cluster up ~/demo --nodes 3 --slots 4    on this machine
+  forte cluster up ~/lab --hostfile hosts        over ssh, with TLS
+  forte cluster up ~/lab                         restarts whatever is down";
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Up {
-    /// Where the cluster keeps its settings, logs and history
+    /// Where the cluster keeps its settings, logs and history, on each of its hosts
     pub(super) dir: PathBuf,
     /// Servers; 3 outlast the loss of one, and 5 of two [default: 3]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=9))]
     servers: Option<u16>,
-    /// Nodes, named node1, node2 and so on; an existing cluster can gain some [default: 1]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(0..=1024))]
+    /// Nodes on this machine, named node1, node2 and so on; a cluster can gain some [default: 1]
+    #[arg(long, value_name = "N", group = "where", value_parser = value_parser!(u16).range(0..=1024))]
     nodes: Option<u16>,
+    /// The hosts to run on, the first with the servers; a cluster can gain some
+    #[arg(long, value_name = "FILE", group = "where")]
+    hostfile: Option<PathBuf>,
+    /// The same, as a list such as a,b:4,node[01-16]
+    #[arg(long, value_name = "HOSTS", group = "where", value_parser = parse_hosts)]
+    host: Option<std::vec::Vec<DeclaredNode>>,
+    /// The same, from the batch job that this runs in
+    #[arg(long, group = "where")]
+    allocation: bool,
     /// Slots of each new node [default: one for each core]
     #[arg(long, value_name = "S", value_parser = value_parser!(u32).range(1..))]
     slots: Option<u32>,
@@ -59,22 +64,41 @@ pub struct Up {
     resources: Vec<(String, u32)>,
     #[command(flatten)]
     tuning: Tuning,
+    #[arg(skip)]
+    for_one_job: bool,
+    #[command(flatten)]
+    start: StartOptions,
 }
 
 fn parse_resource(text: &str) -> Result<(String, u32), &'static str> {
-    let parsed = text.split_once('=').and_then(|(name, count)| Some((name.into(), count.parse().ok()?)));
+    let parsed =
+        text.split_once('=').and_then(|(name, count)| Some((name.into(), count.parse().ok()?)));
     parsed.ok_or("expected a name and a count, as in gpu=4")
 }
 
+fn parse_hosts(text: &str) -> Result<Vec<DeclaredNode>, InputError> {
+    hostlist::entries(text, None)
+}
+
 impl Up {
-    pub async fn execute(self, context: &Context) -> Result<ExitCode> {
-        Self::start(&self.enrol()?, context).await
+    /// The cluster of `forte run --replicated`.
+    pub fn for_one_job(dir: &Path, hosts: &[DeclaredNode], start: &StartOptions) -> Self {
+        let (dir, host, start) = (dir.to_owned(), Some(hosts.to_vec()), start.clone());
+        Self { dir, host, start, for_one_job: true, ..Self::default() }
     }
 
-    /// Saves the roster, and brings up all that it lists.
-    pub(super) async fn start(cluster: &Cluster, context: &Context) -> Result<ExitCode> {
-        cluster.save()?;
-        let view = cluster.up().await?;
+    pub async fn execute(self, context: &Context) -> Result<ExitCode> {
+        let (cluster, crew) = self.enrol().await?;
+        Self::start(&cluster, crew, context).await
+    }
+
+    /// Brings up all that the roster lists, and says so.
+    pub(super) async fn start(
+        cluster: &Cluster,
+        mut crew: Crew,
+        context: &Context,
+    ) -> Result<ExitCode> {
+        let view = cluster.up(&mut crew).await?;
         if !context.json {
             let dir = cluster.home.path().to_string_lossy();
             let dir = shlex::try_quote(&dir).unwrap_or_default();
@@ -84,102 +108,124 @@ impl Up {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// Founds the cluster or opens it, and adds the nodes that it lacks.
-    pub(super) fn enrol(&self) -> Result<Cluster> {
-        let home = Home::at(&self.dir)?;
-        // A directory that holds the user's own files keeps its mode.
-        if fs::read_dir(home.path()).map_or(true, |mut entries| entries.next().is_none()) {
-            home.create()?;
-        }
-        let turn = home.claim_in_turn()?;
+    /// Founds the cluster or opens it, adds the nodes that it lacks, and reaches its hosts.
+    /// Nothing is saved yet, so a failure changes nothing.
+    pub async fn enrol(&self) -> Result<(Cluster, Crew)> {
+        let (listed, home) = (self.listed()?, Home::at(&self.dir)?);
+        home.create_unless_used()?;
+        let turn = Some(home.claim_in_turn()?);
         let is_new = !home.join(ROSTER_FILE).exists();
-        let mut roster = if is_new { self.found()? } else { home.load(ROSTER_FILE)? };
-        if self.servers.is_some_and(|count| usize::from(count) != roster.servers.len()) {
-            return Err(ClusterError::ServerCount(roster.servers.len()).into());
+        if is_new && home.join(ACCESS_FILE).exists() {
+            return Err(ClusterError::InTheWay(home.join(ACCESS_FILE)).into());
         }
-        let known = roster.nodes.len();
-        let wanted = self.nodes.map_or(is_new.into(), usize::from);
-        roster.nodes.extend((known..wanted).map(|index| self.node(index + 1)));
-        roster.tuning = self.tuning.or(roster.tuning);
+        let roster =
+            if is_new { self.found(&home, listed.is_some())? } else { home.load(ROSTER_FILE)? };
+        let mut cluster = Cluster { home, roster, turn };
+        let known = cluster.roster.nodes.len();
+        self.amend(&mut cluster, listed, is_new)?;
+        let added =
+            Vec::from_iter(cluster.roster.nodes[known..].iter().map(|it| it.host.name.clone()));
 
-        let cluster = Cluster { home, roster, _turn: Some(turn) };
-        let mut new: Vec<_> = cluster.agents().skip(known).map(|agent| agent.name).collect();
+        // A known host may be down, but a new one that cannot be reached is likely a mistake.
+        let mut crew = Crew::gather(&cluster, &self.start, Duration::MAX, |_| true).await?;
+        crew.require(|host| added.contains(host))?;
         if is_new {
-            new.extend(cluster.servers().map(|server| server.name).chain([ACCESS_FILE.into()]));
+            self.seat_founders(&mut cluster, &mut crew).await?;
+            crew.ask(&cluster, Duty::Survey(Which::Servers)).await?;
+        } else if cluster.roster.servers.iter().any(|seat| is_loopback(&seat.endpoint))
+            && !crew.is_on_one_machine()
+        {
+            return Err(ClusterError::OnLoopback.into());
         }
-        if let Some(taken) = new.iter().map(|name| cluster.home.join(name)).find(|path| path.exists()) {
-            return Err(ClusterError::InTheWay(taken).into());
-        }
-        Ok(cluster)
+        crew.ask(&cluster, Duty::Survey(Which::Named(added))).await?;
+        Ok((cluster, crew))
     }
 
-    fn found(&self) -> Result<Roster> {
-        let endpoints = free_endpoints(self.servers.unwrap_or(3).into())?;
-        let seat = |(id, endpoint)| Seat { id: ServerId(id), endpoint };
-        let servers: Vec<_> = (1..).zip(endpoints).map(seat).collect();
+    /// The real hosts that the options name, if they name any.
+    fn listed(&self) -> Result<Option<Vec<DeclaredNode>>> {
+        let entries = match (&self.hostfile, &self.host) {
+            (Some(file), _) => read_hostfile(file).map_err(UsageError::from)?,
+            (_, Some(hosts)) => hosts.clone(),
+            _ if self.allocation => Allocation::current()
+                .map_err(UsageError::from)?
+                .map(|it| it.nodes)
+                .unwrap_or_default(),
+            _ => return Ok(None),
+        };
+        if entries.is_empty() {
+            return Err(ClusterError::NoHosts.into());
+        }
+        Ok(Some(hostfile::merge(entries)))
+    }
+
+    fn found(&self, home: &Home, on_hosts: bool) -> Result<Roster> {
+        let within_home = std::env::home_dir().and_then(|own| home.path().strip_prefix(own).ok());
+        let dir = within_home.unwrap_or(home.path()).to_owned();
+        let authority =
+            on_hosts.then(Authority::generate).transpose().map_err(NetworkError::from)?;
         Ok(Roster {
             id: ClusterId::generate(),
             token: Token::generate(),
-            founders: servers.clone(),
-            servers,
+            founders: Vec::new(),
+            servers: Vec::new(),
             nodes: Vec::new(),
             tuning: Tuning::default(),
+            hosts: authority.map(|authority| Hosts { dir, authority, options: Options::default() }),
+            for_one_job: self.for_one_job,
         })
     }
 
-    fn node(&self, number: usize) -> DeclaredNode {
-        let host = Host::new(format!("node{number}"), self.slots);
-        DeclaredNode { resources: self.resources.iter().cloned().collect(), ..host.into() }
-    }
-}
-
-/// Endpoints on loopback at which nothing listens, from a random port on.
-pub fn free_endpoints(count: usize) -> Result<Vec<Endpoint>, ClusterError> {
-    let first = uuid::Uuid::new_v4().as_fields().0 as usize % PORTS.len();
-    let ports = PORTS.cycle().skip(first).take(PORTS.len());
-    let addresses = ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
-    let free = addresses.filter(|address| TcpListener::bind(address).is_ok());
-    let endpoints: Vec<_> = free.take(count).map(|address| Endpoint::of(address, false)).collect();
-    if endpoints.len() == count { Ok(endpoints) } else { Err(ClusterError::NoPort) }
-}
-
-impl Cluster {
-    /// Starts whatever is down, and returns once every member takes part.
-    pub async fn up(&self) -> Result<ClusterView> {
-        let down = self.servers().chain(self.agents()).filter(|member| member.pid().is_none());
-        let mut started = down.map(Member::start).collect::<Result<Vec<_>>>()?;
-        let client = self.access().client()?.with_patience(Duration::ZERO);
-        let begun = Instant::now();
-        loop {
-            // Without a majority the answer is slow, and a member may have died meanwhile.
-            let view = timeout(Duration::from_secs(2), client.cluster()).await;
-            let missing = match view {
-                Ok(Ok(view)) => match self.missing_from(&view) {
-                    Some(missing) => missing,
-                    None => return Ok(view),
-                },
-                _ => "most of its servers".to_owned(),
-            };
-            started.iter_mut().try_for_each(Started::check)?;
-            if begun.elapsed() > READY_WITHIN {
-                return Err(ClusterError::NotReady { missing, dir: self.home.path().into() }.into());
+    fn amend(
+        &self,
+        cluster: &mut Cluster,
+        listed: Option<Vec<DeclaredNode>>,
+        is_new: bool,
+    ) -> Result<(), ClusterError> {
+        let roster = &mut cluster.roster;
+        if self.for_one_job && !roster.for_one_job {
+            return Err(ClusterError::AnotherCluster(cluster.home.path().into()));
+        }
+        if !is_new && self.servers.is_some_and(|count| usize::from(count) != roster.servers.len()) {
+            return Err(ClusterError::ServerCount(roster.servers.len()));
+        }
+        roster.tuning = self.tuning.or(roster.tuning);
+        let listed = match (&mut roster.hosts, listed) {
+            (Some(_), _) if self.nodes.is_some() => return Err(ClusterError::OnHosts),
+            (Some(hosts), listed) => {
+                hosts.options = self.start.or(hosts.options.clone());
+                listed.unwrap_or_default()
             }
-            sleep((begun.elapsed() / 8).min(Duration::from_millis(200))).await;
+            (None, Some(_)) => return Err(ClusterError::OnLoopback),
+            (None, None) if self.start.or(Options::default()) != Options::default() => {
+                return Err(ClusterError::NoHosts);
+            }
+            (None, None) => (1..=self.nodes.unwrap_or(is_new.into()))
+                .map(|number| Host::new(format!("node{number}"), None).into())
+                .collect(),
+        };
+        let known: BTreeMap<_, _> =
+            roster.nodes.iter().map(|it| it.host.name.clone()).zip(0..).collect();
+        for mut node in listed {
+            node.host.slots = node.host.slots.or(self.slots);
+            node.resources = self.resources.iter().cloned().chain(node.resources).collect();
+            match known.get(&node.host.name) {
+                None => roster.nodes.push(node),
+                Some(&at) if roster.hosts.is_some() => roster.nodes[at] = node,
+                Some(_) => {}
+            }
         }
+        Ok(())
     }
 
-    /// The first thing that keeps the cluster from being ready.
-    fn missing_from(&self, view: &ClusterView) -> Option<String> {
-        if view.leader.is_none() {
-            return Some("a leader".to_owned());
+    async fn seat_founders(&self, cluster: &mut Cluster, crew: &mut Crew) -> Result<()> {
+        let hosts = cluster.roster.hosts_for_servers(self.servers.unwrap_or(3).into());
+        if cluster.roster.hosts.is_some() && cluster.roster.nodes.len() < 3 {
+            say("with fewer than three hosts, the cluster outlasts a server but not every host");
         }
-        let absent = view.servers.iter().find(|server| !server.up);
-        let has_joined = |agent: &Member| {
-            let node = view.nodes.iter().find(|node| node.spec.name.as_str() == agent.name);
-            node.is_some_and(|node| node.state != NodeState::Lost && Some(node.pid) == agent.pid())
-        };
-        absent
-            .map(|server| format!("server{}", server.id))
-            .or_else(|| self.agents().find(|agent| !has_joined(agent)).map(|agent| agent.name))
+        let endpoints = crew.endpoints(cluster, &hosts).await?;
+        let seat = |(id, (endpoint, host))| Seat { id: ServerId(id), endpoint, host };
+        cluster.roster.founders = (1..).zip(endpoints.into_iter().zip(hosts)).map(seat).collect();
+        cluster.roster.servers = cluster.roster.founders.clone();
+        Ok(())
     }
 }

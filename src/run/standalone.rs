@@ -10,6 +10,7 @@ use forte_launcher::{
     Config, Runtime,
     node::{self, Agent, Jobs, Nursery},
     output::{self, Batch, Query},
+    preload::Shelf,
     protocol::Link,
     resources,
 };
@@ -22,6 +23,7 @@ use futures_util::{Stream, TryStreamExt, future::join_all};
 use tokio::net::TcpListener;
 use uuid::Uuid;
 
+use super::away::Away;
 use crate::{
     command::block_on,
     error::{Error, Result},
@@ -36,47 +38,66 @@ struct Standalone {
 }
 
 pub fn run(invocation: &Invocation) -> Result<ExitCode> {
+    let (here, elsewhere): (Vec<_>, Vec<_>) =
+        invocation.nodes.iter().partition(|node| resources::is_this_host(node.host.name.as_str()));
     let mut nodes = Vec::new();
-    for declared in &invocation.nodes {
-        let name = &declared.host.name;
-        if !resources::is_this_host(name.as_str()) {
-            return Err(Error::RemoteHost(name.clone()));
-        }
+    for declared in here {
         // Forked first, while this process is small and has one thread.
         let nursery = Nursery::fork().map_err(Error::io("fork"))?;
-        let machine = resources::this_machine(name.clone(), invocation.needs_hardware);
+        let machine =
+            resources::this_machine(declared.host.name.clone(), invocation.needs_hardware);
         nodes.push((declared.describe(machine), nursery));
     }
     block_on(async {
-        let signals = Signals::catch()?;
-        let (host, endpoint) = Standalone::start(&invocation.spec).await?;
+        let (mut signals, token) = (Signals::catch()?, Token::generate());
+        let (host, endpoint) = Standalone::start(&invocation.spec, &token).await?;
+        let mut away = tokio::select! {
+            biased;
+            away = Away::start(&elsewhere, invocation, &host.runtime, &token) => away?,
+            signal = signals.ending() => return Ok(signal.exit_code().into()),
+        };
         let mut agents = Vec::new();
         for (spec, nursery) in nodes {
-            let config = node::Config { endpoints: vec![endpoint.clone()], ..node::Config::new(spec) };
-            let agent = Agent::start(config, nursery)?;
+            let (endpoints, address) = (vec![endpoint.clone()], away.address);
+            let agent = Agent::start(
+                node::Config { endpoints, address, ..node::Config::new(spec) },
+                nursery,
+            )?;
             let (ours, theirs) = Link::pair();
             host.runtime.accept_agent(ours);
             agent.link(theirs);
             agents.push(agent);
         }
-        host.wait_for_nodes(agents.len()).await;
-        let status = super::attend(&host, invocation, signals).await;
-        join_all(agents.into_iter().map(|agent| agent.stop(Jobs::End))).await;
+        tokio::select! {
+            biased;
+            () = host.wait_for_nodes(invocation.nodes.len()) => {}
+            failure = away.lost() => return Err(failure.into()),
+            signal = signals.ending() => return Ok(signal.exit_code().into()),
+        }
+        let status = tokio::select! {
+            biased;
+            status = super::attend(&host, invocation, signals, drop) => status,
+            never = away.tell_of_losses() => match never {},
+        };
+        tokio::join!(away.stop(), join_all(agents.into_iter().map(|agent| agent.stop(Jobs::End))));
+        if invocation.client.preload.any() {
+            Shelf::of(&token).clear();
+        }
         status
     })
 }
 
 impl Standalone {
-    async fn start(spec: &JobSpec) -> Result<(Self, Endpoint)> {
+    async fn start(spec: &JobSpec, token: &Token) -> Result<(Self, Endpoint)> {
         let failed = || Error::io("listen on loopback");
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(failed())?;
         let endpoint = Endpoint::of(listener.local_addr().map_err(failed())?, false);
-        let token = Token::generate();
-        let runtime = Runtime::start(Registry::in_memory(), Config::new(token.clone()));
+        let config = Config { nodes_return: false, ..Config::new(token.clone()) };
+        let runtime = Runtime::start(Registry::in_memory(), config);
         let acceptor = Acceptor::new(ClusterId::generate(), token.clone());
         tokio::spawn(forte_api::serve(listener, acceptor, runtime.clone(), pending()));
 
-        let client = Client::new([endpoint.clone()], Dialer::new(token));
+        let client = Client::new([endpoint.clone()], Dialer::new(token.clone()));
         let may_restart = spec.recovery.max_restarts > 0
             || spec.apps.iter().any(|app| app.restart != Default::default());
         Ok((Self { runtime, client, may_restart }, endpoint))

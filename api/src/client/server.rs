@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use forte_registry::net::{Dialer, Endpoint};
+use forte_registry::net::{Dialer, Endpoint, Token};
 use http::{HeaderMap, Response};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
@@ -48,6 +48,10 @@ impl Server {
             failed_at: Mutex::default(),
             checked_at: tokio::sync::Mutex::default(),
         }
+    }
+
+    pub fn token(&self) -> &Token {
+        self.dialer.token()
     }
 
     pub fn endpoint(&self) -> &Endpoint {

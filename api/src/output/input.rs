@@ -75,11 +75,14 @@ async fn write_input(
 impl Client {
     /// Passes this process's standard input to a job, until it ends or no rank reads it.
     pub async fn forward_stdin(&self, job: JobId) -> Result<(), InputError<ClientError>> {
-        output::send_stdin(async |Input { writer, offset, bytes, last }| {
-            let piece = Piece { writer: Some(writer), offset, last };
-            let call = Call::post(format!("/v1/jobs/{job}/stdin")).query(&piece)?;
-            Ok(self.call::<InputWritten>(call.bytes(bytes).patient()).await?.open)
-        })
-        .await
+        output::send_stdin(|input| self.write_input(job, input)).await
+    }
+
+    /// Writes one piece to a job's standard input, and says whether any rank will read more.
+    pub async fn write_input(&self, job: JobId, input: Input) -> Result<bool, ClientError> {
+        let Input { writer, offset, bytes, last } = input;
+        let piece = Piece { writer: Some(writer), offset, last };
+        let call = Call::post(format!("/v1/jobs/{job}/stdin")).query(&piece)?;
+        Ok(self.call::<InputWritten>(call.bytes(bytes).patient()).await?.open)
     }
 }

@@ -151,6 +151,11 @@ impl Agent {
         tokio::spawn(dial.all(self.endpoints.clone()));
     }
 
+    /// The servers that it knows of, as leaders name them.
+    pub fn endpoints(&self) -> watch::Receiver<Vec<Endpoint>> {
+        self.endpoints.clone()
+    }
+
     /// Resolves when the agent has no hope of serving, and should be stopped.
     pub async fn failed(&self) -> Error {
         match self.failures.1.lock().await.recv().await {

@@ -127,7 +127,7 @@ pub const CLUSTER: &[Opt] = &[
     opt("no-tree-spawn", "", "Start every host from this one",
         |d, _| set(&mut d.client.start.no_tree, true)),
     opt("interface iface", "NAME|SUBNET", "The network interface that other hosts connect to",
-        |d, v| set(&mut d.client.start.interface, v.text()?.to_owned())),
+        |d, v| set(&mut d.client.start.interface, Some(v.parse()?))),
     opt("ports", "FIRST-LAST", "The ports to listen on",
         |d, v| set(&mut d.client.start.ports, port_range(v.text()?)?)),
     opt("preload-binary s", "", "Copy the programs to the nodes",
@@ -176,7 +176,7 @@ pub const DEBUGGING: &[Opt] = &[
         set(&mut d.spec.parent, v.text()?.parse::<JobId>().map_err(|_| expected(v.raw(), "a job's id"))?)
     }),
     opt("timing", "", "Say where the launch's time went",
-        |d, _| set(&mut d.client.timing, true)),
+        |d, _| set(&mut d.client.timing, crate::run::Timing::started())),
     opt("show-progress", "", "Show a slow launch's progress even off a terminal",
         |d, _| set(&mut d.client.start.progress, true)),
     opt("debug-daemons leave-session-attached", "", "Show what the other hosts' agents print",

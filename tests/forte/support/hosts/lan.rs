@@ -155,10 +155,23 @@ impl Lan {
     pub fn enter<'a>(&self, host: &str, nsenter: &'a mut Command) -> &'a mut Command {
         let holder = &self.running[host];
         nsenter.env_clear().envs([("PATH", PATH), ("HOME", "/root"), ("USER", "root")]);
+        nsenter.env("SLURM_CONF", "/run/slurm/slurm.conf");
         nsenter.args(["--net", "--uts", "--ipc", "--mount", "--target"]);
         nsenter.arg(holder.0.id().to_string());
         nsenter.arg(format!("--pid={}", holder.namespace("pid_for_children")));
         nsenter.arg(format!("--wd={}", self.path(host, "/root").display()))
+    }
+
+    /// Starts Slurm on a host's loopback, with the nodes `n1` to `n3` of four CPUs each.
+    pub fn start_slurm(&self, host: &str) -> io::Result<()> {
+        let mut nsenter = Command::new("nsenter");
+        succeed(self.enter(host, &mut nsenter).args([
+            "timeout",
+            "60",
+            "sh",
+            "-c",
+            include_str!("slurm.sh"),
+        ]))
     }
 
     /// The file that stands for a running host's network namespace.

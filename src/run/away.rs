@@ -1,0 +1,187 @@
+//! A standalone run's agents on other hosts: both ends of their channels.
+//!
+//! An agent's link is its outpost's channel, so it needs no open port, and its job ends there
+//! whenever the launcher does. Only ranks that call the API connect to the launcher, over TLS.
+
+use std::{
+    convert::Infallible,
+    fs::File,
+    future::pending,
+    io::Write,
+    net::{IpAddr, Ipv4Addr},
+    os::fd::AsRawFd,
+    path::PathBuf,
+    process::ExitCode,
+    time::Duration,
+};
+
+use forte_launcher::{
+    Runtime,
+    node::{self, Agent, Jobs, Nursery},
+    preload::Shelf,
+    protocol::{FromAgent, Link, ToAgent},
+    resources,
+    starters::{Beacon, Cause, Failure, NetworkError, Options, Outpost, Post, address_towards},
+};
+use forte_registry::net::{Acceptor, Authority, Channel, ClusterId, Endpoint, Token};
+use forte_statemachine::placement::DeclaredNode;
+use futures_util::future::try_join_all;
+use rustix::fs::{MemfdFlags, memfd_create};
+use serde::{Deserialize, Serialize};
+use tokio::{task::JoinSet, time::timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    daemon::stop_signal,
+    error::{Error, Result, say},
+    mpirun::Invocation,
+    outpost::Errand,
+};
+
+/// How long an agent looks for the launcher's best address. Most jobs never use it.
+const LOCATING: Duration = Duration::from_secs(1);
+/// How long the launcher waits for the agents to clean up. They finish without it too.
+const LEAVING: Duration = Duration::from_secs(3);
+
+#[derive(Serialize, Deserialize)]
+pub struct AgentOrder {
+    node: DeclaredNode,
+    needs_hardware: bool,
+    api: Beacon,
+    shelf: Option<Shelf>,
+}
+
+/// The launcher's end.
+pub struct Away {
+    /// This host's address, as the others see it.
+    pub address: IpAddr,
+    links: JoinSet<Result<(), Failure>>,
+    ending: CancellationToken,
+}
+
+impl Away {
+    /// Starts an agent on each of `nodes`, and links it to `runtime`.
+    pub async fn start(
+        nodes: &[&DeclaredNode],
+        invocation: &Invocation,
+        runtime: &Runtime,
+        token: &Token,
+    ) -> Result<Self> {
+        let (mut links, ending) = (JoinSet::new(), CancellationToken::new());
+        if nodes.is_empty() {
+            return Ok(Self { address: Ipv4Addr::LOCALHOST.into(), links, ending });
+        }
+        let Invocation { client, spec, .. } = invocation;
+        let options = client.start.or(Options::default());
+        let api = serve_api(&options, runtime, token)?;
+        let patience = spec.ending.startup_timeout.map_or(Duration::MAX, Into::into);
+        let mut outposts = Vec::new();
+        let keep = |outcome: Result<Outpost, Failure>| Ok(outposts.push(outcome?));
+        client.start.reach(nodes, &options, patience, keep).await?;
+        client.timing.note(format_args!("reaching {} other host(s)", nodes.len()));
+
+        let mut nodes = nodes.to_vec();
+        nodes.sort_by_key(|node| &node.host.name);
+        outposts.sort_by(|a, b| a.host.cmp(&b.host));
+        let orders = outposts.iter_mut().zip(nodes).map(async |(outpost, node)| {
+            let order = AgentOrder {
+                node: node.clone(),
+                needs_hardware: invocation.needs_hardware,
+                api: api.clone(),
+                shelf: client.preload.any().then(|| Shelf::of(token)),
+            };
+            outpost.ask::<Option<Endpoint>>(&Errand::Agent(order.into())).await
+        });
+        let seen_at = try_join_all(orders).await?.into_iter().flatten();
+        let mut seen_at = seen_at.filter_map(|endpoint| endpoint.host().parse::<IpAddr>().ok());
+        let address = seen_at.find(|it| !it.is_loopback()).unwrap_or(Ipv4Addr::LOCALHOST.into());
+
+        for outpost in outposts {
+            let ((ours, theirs), ending) = (Link::pair(), ending.clone());
+            runtime.accept_agent(ours);
+            links.spawn(outpost.converse(|channel| carry(theirs, channel, ending)));
+        }
+        Ok(Self { address, links, ending })
+    }
+
+    /// The next host whose link breaks.
+    pub async fn lost(&mut self) -> Failure {
+        match self.links.join_next().await {
+            Some(Ok(Err(failure))) => failure,
+            _ => pending().await,
+        }
+    }
+
+    /// Says why each link breaks. What that means for the job is for the head to judge.
+    pub async fn tell_of_losses(&mut self) -> Infallible {
+        loop {
+            say(self.lost().await);
+        }
+    }
+
+    /// Has every agent remove what is left of the job.
+    pub async fn stop(self) {
+        self.ending.cancel();
+        if !self.links.is_empty() {
+            let _ = timeout(LEAVING, self.links.join_all()).await;
+        }
+    }
+}
+
+fn serve_api(options: &Options, runtime: &Runtime, token: &Token) -> Result<Beacon, NetworkError> {
+    let authority = Authority::generate()?;
+    let (listener, beacon) = options.network.listen(authority.certificate.clone())?;
+    let identity = authority.issue(beacon.addresses.iter().map(IpAddr::to_string))?;
+    let acceptor = Acceptor::new(ClusterId::generate(), token.clone()).presenting(&identity)?;
+    tokio::spawn(forte_api::serve(listener, acceptor, runtime.clone(), pending()));
+    Ok(beacon)
+}
+
+async fn carry(
+    link: Link<FromAgent, ToAgent>,
+    channel: Channel,
+    ending: CancellationToken,
+) -> Result<(), Cause> {
+    let (mut sender, mut receiver) = channel.split();
+    if let Some(broken) = ending.run_until_cancelled(link.carry(&mut sender, &mut receiver)).await {
+        return Err(broken.err().map_or(Cause::HungUp, Into::into));
+    }
+    sender.close().await?;
+    drop(sender);
+    while receiver.recv().await?.is_some() {}
+    Ok(())
+}
+
+/// The outpost's end.
+pub async fn be_agent(mut post: Post, order: AgentOrder, nursery: Nursery) -> Result<ExitCode> {
+    let AgentOrder { node, needs_hardware, api, shelf } = order;
+    let stop = stop_signal()?;
+    let located = timeout(LOCATING, api.locate()).await.ok().and_then(Result::ok);
+    let endpoint = located.or_else(|| api.candidates().into_iter().next());
+    let (_kept_open, ca) = in_memory(&api.ca).map_err(Error::io("store the CA certificate"))?;
+
+    let spec = node.describe(resources::this_machine(node.host.name.clone(), needs_hardware));
+    let mut config = node::Config::new(spec);
+    config.address = endpoint.as_ref().and_then(address_towards).unwrap_or(config.address);
+    (config.endpoints, config.ca) = (Vec::from_iter(endpoint.clone()), Some(ca));
+    let agent = Agent::start(config, nursery)?;
+    post.answer(Ok::<_, Error>(endpoint)).await?;
+
+    let ((ours, theirs), (mut sender, mut receiver)) = (Link::pair(), post.channel.split());
+    agent.link(ours);
+    tokio::select! {
+        _ = theirs.carry(&mut sender, &mut receiver) => {}
+        () = stop => {}
+    }
+    agent.stop(Jobs::End).await;
+    shelf.iter().for_each(Shelf::clear);
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A file that ranks can open by name, and that goes with this process however that ends.
+fn in_memory(text: &str) -> std::io::Result<(File, PathBuf)> {
+    let mut file = File::from(memfd_create(c"ca.pem", MemfdFlags::CLOEXEC)?);
+    file.write_all(text.as_bytes())?;
+    let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+    Ok((file, path.into()))
+}
