@@ -23,11 +23,13 @@ mod up;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
-use forte_api::{ClientError, ClusterView, ServerView};
-use forte_launcher::{reader_token, starters::Failure};
+use forte_api::{Client, ClientError, ClusterView, ServerView};
+use forte_launcher::starters::Failure;
 use forte_registry::ServerId;
 use forte_statemachine::{NodeName, placement::hostlist};
-use serde_json::json;
+use futures_util::future::join_all;
+
+use tokio::time::timeout;
 
 pub use self::{
     admin::AdminError,
@@ -57,8 +59,6 @@ pub enum ClusterCommand {
         #[command(flatten)]
         start: Box<StartOptions>,
     },
-    /// Print the token that can read everything and change nothing, as for a dashboard
-    ReaderToken { dir: Option<PathBuf> },
     #[command(flatten)]
     Admin(admin::AdminCommand),
 }
@@ -125,12 +125,6 @@ impl ClusterCommand {
                 status(&Context { cluster: dir.or(context.cluster.clone()), ..context.clone() })
                     .await
             }
-            Self::ReaderToken { dir } => {
-                let dir = dir.or(context.cluster_dir()).ok_or(Error::NoCluster)?;
-                let token = reader_token(&Cluster::read(&dir)?.roster.token);
-                context.report(&json!({"token": token}), |_| format!("{}\n", token.expose()))?;
-                Ok(ExitCode::SUCCESS)
-            }
             Self::Down { dir, start } => {
                 let dir = dir.or(context.cluster_dir()).ok_or(Error::NoCluster)?;
                 let mut cluster = Cluster::open(&dir)?;
@@ -145,6 +139,9 @@ impl ClusterCommand {
 
 async fn status(context: &Context) -> Result<ExitCode> {
     let (view, status) = match context.client()?.with_patience(Duration::ZERO).cluster().await {
+        Ok(view) if view.leader.is_none() => {
+            (second_opinion(context).await?.unwrap_or(view), ExitCode::SUCCESS)
+        }
         Ok(view) => (view, ExitCode::SUCCESS),
         Err(error @ ClientError::Unavailable(_)) => {
             let Some(Ok(cluster)) = context.cluster_dir().as_deref().map(Cluster::read) else {
@@ -160,6 +157,17 @@ async fn status(context: &Context) -> Result<ExitCode> {
     };
     context.report(&view, describe)?;
     Ok(status)
+}
+
+/// A server that is cut off knows of no leader, though the others may have one.
+async fn second_opinion(context: &Context) -> Result<Option<ClusterView>> {
+    let access = context.access()?;
+    let dialer = access.dialer()?;
+    let views = access.endpoints.into_iter().map(async |endpoint| {
+        let client = Client::new([endpoint], dialer.clone()).with_patience(Duration::ZERO);
+        timeout(Duration::from_secs(2), client.cluster()).await.ok()?.ok()
+    });
+    Ok(join_all(views).await.into_iter().flatten().find(|view| view.leader.is_some()))
 }
 
 fn all_down(cluster: &Cluster) -> ClusterView {

@@ -10,7 +10,7 @@ mod timing;
 use std::{ffi::OsString, process::ExitCode, time::Duration};
 
 use forte_api::Client;
-use forte_statemachine::{JobId, Stdin};
+use forte_statemachine::{Command, JobId, Stdin};
 use tokio::time::sleep;
 
 use self::preload::Shipment;
@@ -72,12 +72,13 @@ async fn on_cluster(
         submitted(job.summary.id);
         if let Some(shipment) = shipment {
             let (id, mut signals) = (job.summary.id, signals()?);
-            tokio::select! {
-                delivered = shipment.deliver(client, id) => delivered?,
-                signal = signals.ending() => {
-                    client.cancel(id, &Default::default()).await?;
-                    return Ok(signal.exit_code().into());
-                }
+            let given_up = tokio::select! {
+                delivered = shipment.deliver(client, id) => delivered.err().map(Err),
+                signal = signals.ending() => Some(Ok(signal.exit_code().into())),
+            };
+            if let Some(outcome) = given_up {
+                client.cancel(id, &Default::default()).await.map(drop).unwrap_or_else(say);
+                return outcome;
             }
         }
         invocation.client.context.report(&job, |job| format!("{}\n", job.summary.id))?;
@@ -112,6 +113,9 @@ async fn attend(
     let input = async {
         if let Some(shipment) = shipment {
             preloaded = Box::pin(shipment.deliver(host.client(), job)).await;
+            if preloaded.is_err() {
+                let _ = host.command(job, Command::Cancel { signal: None }).await;
+            }
         }
         if spec.io.stdin != Stdin::None
             && let Err(error) = host.forward_stdin(job).await

@@ -1,17 +1,20 @@
 //! `forte server`: one member of the replicated log, with the HTTP API.
 
-use std::{path::Path, process::ExitCode, time::Duration};
+use std::{io, path::Path, process::ExitCode, time::Duration};
 
 use forte_launcher::{Config, Runtime, starters::listen_everywhere};
 use forte_registry::{
     Registry, Retention,
-    net::{Acceptor, ClusterId, Dialer, Identity, Token},
+    net::{Acceptor, ClusterId, Dialer, Endpoint, Identity, Token},
     raft::{self, Stop},
 };
 use forte_statemachine::Span;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpListener;
+use tokio::{
+    net::TcpListener,
+    time::{Instant, sleep},
+};
 
 use crate::{
     access::AccessError,
@@ -25,6 +28,8 @@ use crate::{
 pub const SETTINGS_FILE: &str = "server.json";
 /// The directory there that holds the replicated log and the history.
 pub const DATA_DIR: &str = "data";
+/// A server that has just been killed may let go of its directory a moment before its port.
+const PORT_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 pub struct Settings {
@@ -115,10 +120,7 @@ async fn serve(daemon: &Daemon, settings: Settings) -> Result<()> {
         acceptor = acceptor.presenting(identity).map_err(AccessError::from)?;
     }
     let founders = founders.into_iter().map(|seat| (seat.id, seat.endpoint)).collect();
-    let listener = match tls {
-        Some(Tls { every_interface: true, .. }) => listen_everywhere(endpoint.port()),
-        _ => TcpListener::bind((endpoint.host(), endpoint.port())).await,
-    };
+    let listener = listen(&endpoint, tls.is_some_and(|tls| tls.every_interface)).await;
     let listener = listener.map_err(Error::io(format!("listen at {endpoint}")))?;
     let mut config = raft::Config::new(id, daemon.home.join(DATA_DIR), dialer, founders);
     config.snapshot_after_bytes =
@@ -140,5 +142,21 @@ async fn serve(daemon: &Daemon, settings: Settings) -> Result<()> {
     match reason {
         Stop::Requested | Stop::Removed => Ok(()),
         failure => Err(failure.into()),
+    }
+}
+
+async fn listen(endpoint: &Endpoint, every_interface: bool) -> io::Result<TcpListener> {
+    let deadline = Instant::now() + PORT_PATIENCE;
+    loop {
+        let bound = match every_interface {
+            true => listen_everywhere(endpoint.port()),
+            false => TcpListener::bind((endpoint.host(), endpoint.port())).await,
+        };
+        match bound {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {
+                sleep(PORT_PATIENCE / 100).await;
+            }
+            bound => return bound,
+        }
     }
 }

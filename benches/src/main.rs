@@ -14,6 +14,7 @@ mod output;
 #[cfg(feature = "etcd")]
 mod registry;
 mod scale;
+pub mod ssh;
 mod throughput;
 
 use std::process::ExitCode;
@@ -36,6 +37,9 @@ const COMPARISONS: &[(&str, Comparison)] = &[
     ("mpi-running", mpi::running_speed),
     ("output", output::compare),
     ("footprint", output::footprint),
+    ("ssh-cold", ssh::cold),
+    ("ssh-warm", ssh::warm),
+    ("srun", ssh::srun),
     #[cfg(feature = "etcd")]
     ("keys", registry::keys),
     #[cfg(feature = "etcd")]

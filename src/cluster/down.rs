@@ -26,7 +26,8 @@ impl Cluster {
     /// Leaves nothing of the cluster running, in whatever state it is, on the hosts that answer.
     pub async fn down(&self, show: &StartOptions, delete: bool) -> Result<()> {
         let client = self.access().client()?.with_patience(Duration::ZERO);
-        let cancelling = async {
+        // It takes the client along, whose idle connection a stopping server would wait for.
+        let cancelling = async move {
             for signal in [None, Some(Signal::KILL)] {
                 // If the servers cannot do it, the jobs end with their agents.
                 if timeout(JOB_GRACE, cancel_all(&client, signal)).await.is_ok() {

@@ -3,7 +3,7 @@
 
 use std::{io, process::ExitCode};
 
-use forte_api::{Cancel, Client, ClientError, EventQuery, JobQuery, NodeQuery};
+use forte_api::{Client, ClientError, EventQuery, JobQuery, NodeQuery};
 use forte_launcher::{
     node::Input,
     output::INPUT_PIECE_BYTES,
@@ -45,16 +45,8 @@ impl Shipment {
         Ok(Some(Self { bundle, to_all_nodes: spec.lease().is_some(), stays_held }))
     }
 
-    /// Once `job` has its nodes, sends them the files and lets it start, or else cancels it.
+    /// Once `job` has its nodes, sends them the files and lets it start. After a failure, cancel it.
     pub async fn deliver(self, client: &Client, job: JobId) -> Result<()> {
-        let delivered = self.send(client, job).await;
-        if delivered.is_err() {
-            let _ = client.cancel(job, &Cancel::default()).await;
-        }
-        delivered
-    }
-
-    async fn send(self, client: &Client, job: JobId) -> Result<()> {
         let kinds = Some("job.allocated,job.ended".to_owned());
         let query = EventQuery { after: Some(Seq(0)), job: Some(job), kinds, ..Default::default() };
         if let Change::Ended { .. } = client.events(&query).await?.next().await?.parse()? {

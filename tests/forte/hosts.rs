@@ -157,7 +157,11 @@ fn a_job_never_waits_for_a_lost_host() {
     let running = site.across("-n 2 --max-restarts 3 --lease 2", "echo up; sleep 600").start();
     running.wait_for_stdout("up", 2);
     signal(site.read("h2.pid").trim().parse().unwrap(), Signal::KILL);
-    running.finish().exits(125).says("host h2: sh ended (signal: 9").says("h2 was lost");
+    running
+        .finish()
+        .exits(125)
+        .says("host h2: sh ended (signal: 9")
+        .says("no healthy node has room for the ranks that ran on h2");
     site.is_left_clean();
 }
 

@@ -10,16 +10,8 @@ mod endings;
 mod environment;
 mod examples;
 mod failover;
-mod hosts;
-mod install;
-mod mpi;
-mod operations;
-mod registry;
-mod signals;
-pub mod support;
-
-mod dashboard;
 mod gates;
+mod hosts;
 mod http;
 mod input;
 mod install;

@@ -27,7 +27,9 @@ impl Transaction<'_> {
         let parent = spec.parent.map(|id| self.state.live(id)).transpose()?;
         if let Some(parent) = parent {
             Limit::Children.require(parent.children.len() < Limit::CHILDREN)?;
-            if parent.run.step != Step::Launch || parent.run.stop.is_some() {
+            // A tool may prepare its parent's nodes before that starts.
+            let from = if spec.beside { Step::Allocate } else { Step::Launch };
+            if !(from..=Step::Launch).contains(&parent.run.step) || parent.run.stop.is_some() {
                 return Err(Rejection::NotRunning(parent.id));
             }
         }

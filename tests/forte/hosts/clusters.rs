@@ -63,7 +63,7 @@ fn wrong_tokens_and_certificates_are_refused_and_a_reader_only_reads() {
             site.read("cluster/cluster.json").replace(&site.token(), token),
         );
     };
-    with_token(site.forte("cluster reader-token cluster").finish().ok().stdout.trim());
+    with_token(site.forte("--cluster cluster dashboard --token").finish().ok().stdout.trim());
     site.forte("--cluster copy nodes").finish().ok();
     site.run("--cluster copy", "true").finish().exits(2).says("read");
     with_token("0123");

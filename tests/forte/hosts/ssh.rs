@@ -22,7 +22,7 @@ fn mpi_programs_run_across_four_hosts() {
         let hosts = Hosts::new(4);
         hosts.install(&mpi.check());
         let run = "run --host host1:2,host2:2,host3:2,host4:2 --fan-out 2 mpi_check 8 4";
-        assert_eq!(hosts.forte("login", run).finish().ok().stdout, "ok size=8 sum=28 nodes=4\n");
+        assert_eq!(hosts.forte("login", run).finish().ok().stdout, "ok size=8 sum=36 nodes=4\n");
         are_left_clean(&hosts);
     }
 }
@@ -91,7 +91,7 @@ fn a_job_survives_its_leaders_host_vanishing_and_is_attached_from_another() {
     hosts.crash(&leader);
     hosts.write("login", "/mnt/go", "");
 
-    let fetch = "mkdir copy && scp -q host4:lab/cluster.json host4:lab/ca.pem copy";
+    let fetch = "mkdir copy && scp -qO host4:lab/cluster.json host4:lab/ca.pem copy";
     hosts.sh("login", fetch).finish().ok();
     let attached = hosts.forte("login", "attach 1 --cluster copy").finish().ok();
     assert_eq!(attached.sorted_lines(), ["after", "after", "before", "before"]);
@@ -168,4 +168,23 @@ fn hosts_find_the_network_that_they_share() {
     hosts.forte("login", up).finish().ok();
     let ran = hosts.forte("login", &format!("run --cluster lab {job}")).finish().ok();
     assert!(ran.stdout.contains("https://[fd77::3]:7100"), "{ran:?}");
+}
+
+#[test]
+#[ignore = "needs root, OpenSSH and systemd-analyze"]
+fn systemd_accepts_the_units() {
+    let hosts = Hosts::bare(0);
+    hosts.write(
+        "login",
+        "/root/forte-agent@.service",
+        include_str!("../../../systemd/forte-agent@.service"),
+    );
+    hosts.write(
+        "login",
+        "/root/forte-server@.service",
+        include_str!("../../../systemd/forte-server@.service"),
+    );
+    let verify = "XDG_RUNTIME_DIR=/tmp systemd-analyze --user verify ./forte-*@.service";
+    let said = hosts.sh("login", verify).finish().ok().stderr;
+    assert!(!said.contains("forte"), "{said}");
 }

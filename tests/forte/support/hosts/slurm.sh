@@ -30,6 +30,9 @@ done >>slurm.conf
 echo "PartitionName=all Nodes=ALL Default=YES State=UP" >>slurm.conf
 
 
+# Nothing here uses cgroups, and the host has none to detect.
+echo CgroupPlugin=cgroup/v1 >cgroup.conf
+
 slurmctld
 for node in n1 n2 n3; do slurmd -N $node; done
 until [ "$(sinfo --noheader --states=idle --responding --format=%D)" = 3 ]; do sleep 0.1; done
