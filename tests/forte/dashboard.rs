@@ -10,6 +10,7 @@ use crate::{
     support::*,
 };
 
+const ENTER_KEY: &str = "\u{e007}";
 const HOME_KEY: &str = "\u{e011}";
 
 /// Opens a fresh link, and gives the server that it leads to.
@@ -57,6 +58,11 @@ fn it_shows_why_a_job_is_stuck_outlasts_its_server_and_replays_the_past() {
     browser.sees(".explanation", "queued for 0 ms");
     browser.click(".scrubber button");
     browser.sees(".explanation", "succeeded after");
+    browser.click("[aria-label=Timeline] button");
+    wait_until("the trace", || site.read("job-1.trace.json").contains("traceEvents"));
+    browser.press("input[aria-label=Ranks]", &format!("0{ENTER_KEY}"));
+    let output = "document.querySelector('.output').innerText";
+    wait_until("rank 0 alone", || browser.evaluate(output) == "reading the mesh");
     browser.click(".brand");
     browser.sees("[aria-label=Servers]", "down");
 }

@@ -76,6 +76,8 @@ export class Output {
       pane.replaceChildren();
       this.#unfinished.clear();
     }
+    // Entries come node by node.
+    entries.sort((a, b) => (a.time ?? "").localeCompare(b.time ?? ""));
     entries.slice(-LINES_KEPT).forEach((entry) => this.#add(entry));
     while (pane.childElementCount > LINES_KEPT) pane.firstChild?.remove();
     if (wasAtEnd) pane.scrollTop = pane.scrollHeight;

@@ -71,6 +71,7 @@
  * @property {string} node
  * @property {number} [rank]
  * @property {string} [stream]
+ * @property {string} [time]
  * @property {string} [text]
  * @property {string} [base64]
  * @property {{reason: string}} [gap]

@@ -49,6 +49,8 @@ impl Browser {
         let browser = Self { session, _driver: driver };
         let screen = json!({"width": 1280, "height": 940, "deviceScaleFactor": 1, "mobile": false});
         browser.devtools("Emulation.setDeviceMetricsOverride", screen);
+        let downloads = json!({"behavior": "allow", "downloadPath": site.path("")});
+        browser.devtools("Browser.setDownloadBehavior", downloads);
         browser
     }
 
