@@ -7,7 +7,7 @@ use http::{Method, StatusCode, Uri};
 use utoipa::{
     OpenApi, PartialSchema,
     openapi::{
-        self, ContentBuilder, Ref, Required, ResponseBuilder,
+        self, Components, ContentBuilder, Ref, RefOr, Required, ResponseBuilder, Schema,
         path::{Operation, ParameterBuilder, ParameterIn},
         security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme},
     },
@@ -78,7 +78,9 @@ async fn unknown_method(method: Method, uri: Uri) -> ApiError {
 /// Adds what all operations that take a token have in common.
 fn complete(mut description: openapi::OpenApi) -> openapi::OpenApi {
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    description.components.get_or_insert_default().add_security_scheme(TOKEN_SCHEME, bearer);
+    let components = description.components.get_or_insert_default();
+    components.add_security_scheme(TOKEN_SCHEME, bearer);
+    open_extended_schemas(components);
     let paths = description.paths.paths.iter_mut();
     for (_, item) in paths.filter(|(path, _)| path.starts_with("/v1/") || *path == "/metrics") {
         item.get.iter_mut().for_each(needs_token);
@@ -88,6 +90,25 @@ fn complete(mut description: openapi::OpenApi) -> openapi::OpenApi {
         }
     }
     description
+}
+
+/// A flattened struct is described by `allOf`, which nothing could match if one part forbade the
+/// other's fields, as a request's type does.
+fn open_extended_schemas(components: &mut Components) {
+    let mut extended = Vec::new();
+    for schema in components.schemas.values() {
+        if let RefOr::T(Schema::AllOf(all)) = schema {
+            extended.extend(all.items.iter().filter_map(|part| match part {
+                RefOr::Ref(part) => part.ref_location.rsplit('/').next().map(String::from),
+                RefOr::T(_) => None,
+            }));
+        }
+    }
+    for name in extended {
+        if let Some(RefOr::T(Schema::Object(object))) = components.schemas.get_mut(&name) {
+            object.additional_properties = None;
+        }
+    }
 }
 
 fn needs_token(operation: &mut Operation) {

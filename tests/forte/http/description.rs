@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::*;
 
 /// Replies that never end cannot be checked, and membership changes would dial made-up addresses.
-const LEFT_OUT: &str = "^/v1/(events|watch|cluster/.*|jobs/.*/(output|stdin).*)$";
+const LEFT_OUT: &str = "^/v1/(events|watch|cluster/.*|jobs/.*/(output/.*|stdin))$";
 
 const CHECKS: &str = "not_a_server_error,status_code_conformance,content_type_conformance,\
     response_headers_conformance,response_schema_conformance,ignored_auth,unsupported_method";
