@@ -19,6 +19,7 @@ mod mpi;
 mod operations;
 mod output;
 mod placement;
+mod recovery;
 mod registry;
 mod signals;
 mod supervision;
