@@ -73,7 +73,8 @@ impl Doctor {
         ];
         if context.cluster_dir().is_some() {
             let finding = cluster(context).await;
-            checks.push(check("cluster", finding.unwrap_or_else(|e| (State::Failed, e.to_string()))));
+            checks
+                .push(check("cluster", finding.unwrap_or_else(|e| (State::Failed, e.to_string()))));
         }
         let failed = checks.iter().any(|check| check.state == State::Failed);
         context.report(&Findings { checks }, |findings| {
@@ -106,9 +107,10 @@ fn limit(resource: Resource, flag: &str) -> (State, String) {
     match getrlimit(resource).maximum {
         None => (State::Ok, "no hard limit".into()),
         Some(hard @ ENOUGH_OF_A_LIMIT..) => (State::Ok, format!("hard limit {hard}")),
-        Some(hard) => {
-            (State::Warning, format!("hard limit {hard}; large jobs need more (`ulimit -H {flag}`)"))
-        }
+        Some(hard) => (
+            State::Warning,
+            format!("hard limit {hard}; large jobs need more (`ulimit -H {flag}`)"),
+        ),
     }
 }
 
@@ -127,7 +129,9 @@ async fn mpi() -> (State, String) {
         tokio::join!(first_line("ompi_info", "--version"), first_line("mpichversion", "--version"));
     match open_mpi.into_iter().chain(mpich).reduce(|one, other| one + "; " + &other) {
         Some(found) => (State::Ok, found),
-        None => (State::Warning, "neither Open MPI nor MPICH is on PATH; other programs run".into()),
+        None => {
+            (State::Warning, "neither Open MPI nor MPICH is on PATH; other programs run".into())
+        }
     }
 }
 
@@ -157,7 +161,8 @@ async fn cluster(context: &Context) -> Result<(State, String)> {
     let servers_up = view.servers.iter().filter(|server| server.up).count();
     let nodes_up = view.nodes.iter().filter(|node| node.state != NodeState::Lost).count();
     let (servers, nodes) = (view.servers.len(), view.nodes.len());
-    let counts = format!("{servers_up} of {servers} servers and {nodes_up} of {nodes} nodes are up");
+    let counts =
+        format!("{servers_up} of {servers} servers and {nodes_up} of {nodes} nodes are up");
     Ok(match view.leader {
         Some(_) if servers_up == servers && nodes_up == nodes => (State::Ok, counts),
         Some(_) => (State::Warning, counts + "; `forte cluster up DIR` restarts the others"),

@@ -19,6 +19,8 @@ use crate::{
     table::plain,
 };
 
+const JOB_ENDED: &str = "job.ended";
+
 const EXAMPLES: &str = "\
 Examples:
   forte events --job 7                    all that happens to job 7, until it ends
@@ -31,7 +33,7 @@ pub struct Events {
     /// Start after this event; 0 is from the start [default: now, or with --job its start]
     #[arg(long, value_name = "SEQ")]
     after: Option<Seq>,
-    /// Only this job's events, until it ends
+    /// Only this job's events; without --node or --name, until it ends
     #[arg(long)]
     job: Option<JobId>,
     /// Only these types, such as gate.opened, or families, such as gate
@@ -67,7 +69,7 @@ pub enum EventsError {
 
 impl Events {
     pub async fn execute(self, context: &Context) -> Result<ExitCode> {
-        let Self { after, job, kinds, node, name, count, exec, cursor } = self;
+        let Self { after, job, mut kinds, node, name, count, exec, cursor } = self;
         let saved = cursor.as_deref().map(read_cursor).transpose()?.flatten();
         let after = saved.or(after).or(job.map(|_| Seq(0)));
         let save = |seq| match &cursor {
@@ -76,17 +78,27 @@ impl Events {
         };
 
         let client = context.client()?;
+        let shows_the_end = kinds
+            .as_ref()
+            .is_none_or(|kinds| kinds.split(',').any(|kind| kind == "job" || kind == JOB_ENDED));
+        if let Some(job) = job {
+            // An unknown job has no end to wait for.
+            client.job(job).await?;
+            kinds = kinds.map(|kinds| format!("{kinds},{JOB_ENDED}"));
+        }
         let mut events = client.events(&EventQuery { after, job, kinds, node, name }).await?;
         events.cursor().map(save).transpose()?;
         for _ in 0..count.unwrap_or(u64::MAX) {
             let event = events.next().await?;
+            let is_last = job.is_some() && event.kind() == JOB_ENDED;
             match &exec {
+                _ if is_last && !shows_the_end => {}
                 Some(command) => hand_over(command, &event).await?,
                 None if context.json => print(String::from_utf8_lossy(event.json()) + "\n")?,
                 None => print(describe(event.parse()?))?,
             }
             save(event.seq)?;
-            if job.is_some() && event.kind() == "job.ended" {
+            if is_last {
                 break;
             }
         }

@@ -182,11 +182,17 @@ impl<H: Host> Follower<'_, H> {
     fn conclude(&self, progress: Progress) -> Result<ExitCode> {
         let Progress { interrupts, ended, output_error, .. } = progress;
         let status = ended.as_ref().and_then(|job| job.summary.exit_code).unwrap_or(OWN_FAILURE);
-        if let Some(job) = ended.filter(|_| !output_error.as_ref().is_some_and(Error::is_reader_gone)) {
+        if let Some(job) =
+            ended.filter(|_| !output_error.as_ref().is_some_and(Error::is_reader_gone))
+        {
             self.account.conclude(&job, interrupts.first().is_some());
         }
         match (output_error, interrupts.first()) {
-            (Some(error), None) => Err(error),
+            (Some(error), None) if status == 0 || matches!(error, Error::Output(_)) => Err(error),
+            (Some(error), None) => {
+                say(error);
+                Ok(status.into())
+            }
             // Success would hide that the output may have been cut short.
             (_, Some(signal)) if status == 0 => Ok(signal.exit_code().into()),
             _ => Ok(status.into()),

@@ -62,10 +62,13 @@ impl GateCommand {
                     false => format!("{}\n", json!(passage.data)),
                 })?;
             }
-            Self::Release { name, job } => context.acknowledge(&client.release(job, &name).await?)?,
+            Self::Release { name, job } => {
+                context.acknowledge(&client.release(job, &name).await?)?
+            }
             Self::List { job } => {
                 let gates = all_pages(async |after| {
-                    let page = client.gates(job, &GateQuery { after, ..Default::default() }).await?;
+                    let page =
+                        client.gates(job, &GateQuery { after, ..Default::default() }).await?;
                     Ok((page.gates, page.next))
                 });
                 let page = GatePage { gates: gates.await?, next: None };

@@ -7,8 +7,9 @@ use clap_complete::Shell;
 
 use crate::{
     command::Cli,
-    context::print, mpirun,
+    context::print,
     error::{Error, Result},
+    mpirun,
 };
 
 /// The names under which the binary stands in for another launcher.

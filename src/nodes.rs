@@ -25,7 +25,9 @@ impl Nodes {
             let page = client.nodes(&NodeQuery { state: self.state, after, limit: None }).await?;
             Ok((page.nodes, page.next))
         });
-        context.report(&NodePage { nodes: nodes.await?, next: None }, |page| node_table(&page.nodes))?;
+        context.report(&NodePage { nodes: nodes.await?, next: None }, |page| {
+            node_table(&page.nodes)
+        })?;
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -64,7 +66,8 @@ impl NodeCommand {
                 let mut table = Table::new(["JOB", "RANK", "LOCAL", "CPUS"]);
                 for tenant in &map.jobs {
                     for rank in &tenant.ranks {
-                        let cpus = rank.cpus.as_ref().map(|cpus| cpus.iter().copied().collect::<CpuSet>());
+                        let cpus =
+                            rank.cpus.as_ref().map(|cpus| cpus.iter().copied().collect::<CpuSet>());
                         table.row([&tenant.job, &rank.rank, &rank.local_rank, &or_dash(cpus)]);
                     }
                 }

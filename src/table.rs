@@ -63,6 +63,10 @@ pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
 }
 
+pub fn plural(noun: &str, count: usize) -> String {
+    format!("{noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// A length of time in its two largest units, such as `3h 12m`.
 pub fn brief(span: Span) -> String {
     let millis = span.as_millis();

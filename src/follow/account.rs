@@ -5,9 +5,13 @@ use std::{cell::Cell, fmt::Display, time::Duration};
 use forte_api::{Client, ClientError, EventQuery, JobView};
 use forte_registry::Seq;
 use forte_statemachine::{Change, Failure, JobId};
+use futures_util::FutureExt;
 
 use super::Host;
-use crate::error::say;
+use crate::{
+    error::{Result, say},
+    table::plural,
+};
 
 /// How many distinct failures a summary spells out.
 const FAILURES_SHOWN: usize = 8;
@@ -32,8 +36,19 @@ impl Account {
         }
     }
 
+    /// Waits for the job's end, commenting on it meanwhile, and sums it up.
+    pub async fn see_out(&self, host: &impl Host, job: JobId) -> Result<JobView> {
+        let narration = self.narrate(host, job).then(|()| std::future::pending());
+        let ended = tokio::select! {
+            ended = host.wait(job) => ended?,
+            never = narration => never,
+        };
+        self.conclude(&ended, false);
+        Ok(ended)
+    }
+
     /// Comments on the job as it goes.
-    pub async fn narrate(&self, host: &impl Host, job: JobId) {
+    pub(super) async fn narrate(&self, host: &impl Host, job: JobId) {
         if !self.quiet && host.worth_narrating().await {
             let client = host.client();
             // The result does not depend on comments, so their failure is none of the job's.
@@ -47,7 +62,7 @@ impl Account {
         let mut events = client.events(&query).await?;
         loop {
             if let Change::RankRestarting { node, exited, .. } = events.next().await?.parse()? {
-                let noun = if exited.ranks.len() == 1 { "rank" } else { "ranks" };
+                let noun = plural("rank", exited.ranks.len() as usize);
                 self.tell(format!("restarting: {noun} {} on {node} {}", exited.ranks, exited.exit));
             } else {
                 self.catch_up(&client.job(job).await?);
@@ -78,7 +93,10 @@ impl Account {
         let earlier = job.earlier_failures.iter().enumerate();
         for (attempt, failure) in earlier.skip(self.restarts_told.get()) {
             let why = failure.as_ref().map(|failure| format!(": {}", describe(failure)));
-            self.tell(format!("restarting job {id} after attempt {attempt}{}", why.unwrap_or_default()));
+            self.tell(format!(
+                "restarting job {id} after attempt {attempt}{}",
+                why.unwrap_or_default()
+            ));
             self.restarts_told.set(attempt + 1);
         }
         let waiting = job.waiting.as_ref().filter(|_| job.summary.ended.is_none());
@@ -90,7 +108,7 @@ impl Account {
     }
 
     /// Sums up an ended job. A user who `interrupted` it need not hear that it was cancelled.
-    pub fn conclude(&self, job: &JobView, interrupted: bool) {
+    pub(super) fn conclude(&self, job: &JobView, interrupted: bool) {
         self.catch_up(job);
         let id = job.summary.id;
         let mut lines = Vec::new();
@@ -109,7 +127,7 @@ impl Account {
         }
         if !job.killed.is_empty() {
             let (ranks, grace) = (&job.killed, job.spec.ending.grace);
-            let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+            let noun = plural("rank", ranks.len() as usize);
             lines.push(format!("{noun} {ranks} got SIGKILL after the --grace of {grace}"));
         }
         if !lines.is_empty() {

@@ -55,7 +55,9 @@ impl Signals {
     /// Waits for a signal that ends a job, and leaves it and all others to be read.
     pub async fn ending(&mut self) -> Signal {
         loop {
-            if let Caught::End(signal) = self.receive(|caught| matches!(caught, Caught::End(_))).await {
+            if let Caught::End(signal) =
+                self.receive(|caught| matches!(caught, Caught::End(_))).await
+            {
                 return *self.held.insert(signal);
             }
         }
@@ -65,7 +67,9 @@ impl Signals {
         poll_fn(|context| {
             let mut streams = self.streams.iter_mut().filter(|(_, caught)| wanted(*caught));
             streams
-                .find_map(|(stream, caught)| stream.poll_recv(context).is_ready().then_some(*caught))
+                .find_map(|(stream, caught)| {
+                    stream.poll_recv(context).is_ready().then_some(*caught)
+                })
                 .map_or(Poll::Pending, Poll::Ready)
         })
         .await

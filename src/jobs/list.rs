@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use forte_api::{Client, JobPage, JobQuery, ProcPage, RankQuery};
 use forte_registry::Seq;
-use forte_statemachine::{JobId, JobSpec, Proc, JobState, NodeName, ProcState, Summary, Time};
+use forte_statemachine::{JobId, JobSpec, JobState, NodeName, Proc, ProcState, Summary, Time};
 
 use crate::{
     context::{Context, all_pages, variant},
@@ -13,7 +13,9 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  forte jobs --active\n  forte jobs --state failed --name train")]
+#[command(
+    after_help = "Examples:\n  forte jobs --active\n  forte jobs --state failed --name train"
+)]
 pub struct Jobs {
     /// Only jobs that have not ended
     #[arg(long)]
@@ -32,14 +34,26 @@ pub struct Jobs {
 impl Jobs {
     pub async fn show(self, client: &Client, context: &Context) -> Result<()> {
         let Self { active, state, name, parent } = self;
-        let query = JobQuery { active: active.then_some(true), state, name, parent, ..Default::default() };
+        let query =
+            JobQuery { active: active.then_some(true), state, name, parent, ..Default::default() };
         let jobs = all_pages(async |after| {
-            client.jobs(&JobQuery { after, ..query.clone() }).await.map(|page| (page.jobs, page.next))
+            client
+                .jobs(&JobQuery { after, ..query.clone() })
+                .await
+                .map(|page| (page.jobs, page.next))
         });
         context.report(&JobPage { jobs: jobs.await?, next: None }, |page| {
             let now = Time::from(SystemTime::now());
-            let mut table =
-                Table::new(["JOB", "STATE", "EXIT", "RANKS", "ATTEMPT", "SUBMITTED", "RAN", "NAME"]);
+            let mut table = Table::new([
+                "JOB",
+                "STATE",
+                "EXIT",
+                "RANKS",
+                "ATTEMPT",
+                "SUBMITTED",
+                "RAN",
+                "NAME",
+            ]);
             for job in &page.jobs {
                 let Summary { id, state, attempt, name, size, .. } = job;
                 let age = format!("{} ago", brief(now.since(job.submitted)));

@@ -14,7 +14,7 @@ use crate::{
     context::{Context, print, word},
     error::Result,
     follow::describe,
-    table::{Table, or_dash, plain, plain_lines},
+    table::{Table, or_dash, plain, plain_lines, plural},
 };
 
 /// A live view is redrawn no more often than this,
@@ -93,8 +93,10 @@ fn heading(job: &JobView) -> String {
     let summary = &job.summary;
     let mut facts = vec![summary.state.to_string()];
     facts.extend(summary.exit_code.map(|code| format!("status {code}")));
-    facts.push(format!("ranks {}", summary.size));
-    facts.push(format!("nodes {}", job.node_count));
+    facts.extend((job.node_count > 0).then(|| {
+        let (ranks, nodes) = (summary.size as usize, job.node_count);
+        format!("{ranks} {} on {nodes} {}", plural("rank", ranks), plural("node", nodes))
+    }));
     facts.extend((summary.attempt.0 > 0).then(|| format!("attempt {}", summary.attempt)));
     facts.extend(summary.parent.map(|parent| format!("child of job {parent}")));
 

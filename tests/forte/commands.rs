@@ -11,7 +11,8 @@ fn small_cluster() -> Site {
 #[test]
 fn status_says_who_a_gate_waits_for_and_watch_follows_it_to_the_end() {
     let site = small_cluster();
-    let script = "until [ $FORTE_RANK != 3 ] || [ -e go ]; do sleep 0.02; done; forte gate wait meet";
+    let script =
+        "until [ $FORTE_RANK != 3 ] || [ -e go ]; do sleep 0.02; done; forte gate wait meet";
     let job = site.detach("-n 4", script);
     let watch = site.forte(&format!("status {job} --watch")).start();
     watch.wait_for_stdout("gate meet: 3 of 4; missing rank 3 on node2, for ", 1);
@@ -28,6 +29,30 @@ fn status_shows_a_job_as_it_was() {
     assert_eq!(site.json(&format!("status 1 --at {}", submitted["seq"]))["state"], "pending");
     assert_eq!(site.json("status 1")["state"], "failed");
     assert!(site.forte("status 1 --trace").finish().ok().json()["traceEvents"].is_array());
+}
+
+#[test]
+fn a_jobs_events_stop_with_the_job_whichever_types_are_shown() {
+    let site = small_cluster();
+    site.forte("run -n 2 true").finish().ok();
+    let shown = site.forte("events --job 1 --type gate.opened").finish().ok().stdout;
+    let gates =
+        shown.lines().map(|line| line.split(' ').find_map(|word| word.strip_prefix("gate=")));
+    assert_eq!(gates.collect::<Vec<_>>(), ["mapped", "launched", "terminated"].map(Some));
+    site.forte("events --job 2").finish().exits(2).says("2");
+}
+
+#[test]
+fn run_writes_its_pid_the_map_and_an_xml_file_on_request() {
+    everywhere(|site| {
+        let run = site
+            .forte("run -n 1 --report-pid pid --display-map --xml-file out.xml echo hi")
+            .start();
+        let pid = run.pid();
+        let done = run.finish().ok().says("RANK");
+        assert_eq!((done.stdout.as_str(), site.read("pid")), ("", format!("{pid}\n")));
+        assert!(site.read("out.xml").ends_with(">hi&#010;</stdout>\n</mpirun>\n"));
+    });
 }
 
 #[test]
@@ -155,7 +180,8 @@ fn doctor_finds_a_low_limit_an_unusable_directory_and_a_cluster_that_is_down() {
     let site = small_cluster();
     let state = |report: &Finished, name: &str| {
         let checks = report.json()["checks"].take();
-        checks.as_array().unwrap().iter().find(|check| check["name"] == name).unwrap()["state"].clone()
+        checks.as_array().unwrap().iter().find(|check| check["name"] == name).unwrap()["state"]
+            .clone()
     };
     let healthy = site.forte("doctor --json").finish().ok();
     assert_eq!(state(&healthy, "cluster"), "ok");

@@ -114,7 +114,8 @@ fn a_timeout_gives_124_says_so_and_leaves_no_rank() {
 #[test]
 fn bad_usage_gives_2_and_nothing_on_stdout() {
     let site = Site::standalone();
-    for line in ["run", "run --no-such-option true", "run -n many true", "run --detach true", "jobs"]
+    for line in
+        ["run", "run --no-such-option true", "run -n many true", "run --detach true", "jobs"]
     {
         let done = site.forte(line).finish().exits(2).says("forte: ");
         assert_eq!(done.stdout, "", "{line}");
