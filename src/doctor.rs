@@ -9,18 +9,27 @@ use std::{
     time::Duration,
 };
 
-use forte_statemachine::NodeState;
+use forte_launcher::{
+    resources::read_hostfile,
+    starters::{Failure, Outpost},
+};
+use forte_statemachine::{NodeState, placement::hostfile};
 use rustix::process::{PidfdFlags, Resource, getpid, getrlimit, pidfd_open};
 use serde::Serialize;
 
 use crate::{
     context::{Context, word},
     error::{FAILURE, Result},
+    hosts::StartOptions,
+    mpirun::UsageError,
     table::Table,
 };
 
 /// How long a program may take to give its version.
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// How long no host may answer before the rest count as silent.
+const HOST_PATIENCE: Duration = Duration::from_secs(30);
 
 /// MPI libraries keep their shared memory in files of several megabytes for each rank.
 const ENOUGH_MIB: u64 = 256;
@@ -29,7 +38,14 @@ const ENOUGH_MIB: u64 = 256;
 const ENOUGH_OF_A_LIMIT: u64 = 4096;
 
 #[derive(clap::Args)]
-pub struct Doctor {}
+#[command(after_help = "Example:\n  forte doctor --hostfile hosts")]
+pub struct Doctor {
+    /// Also start Forte on each of these hosts, as a job would
+    #[arg(long, value_name = "FILE")]
+    hostfile: Option<PathBuf>,
+    #[command(flatten)]
+    start: StartOptions,
+}
 
 #[derive(Serialize)]
 struct Findings {
@@ -76,6 +92,7 @@ impl Doctor {
             checks
                 .push(check("cluster", finding.unwrap_or_else(|e| (State::Failed, e.to_string()))));
         }
+        checks.extend(self.hosts().await?);
         let failed = checks.iter().any(|check| check.state == State::Failed);
         context.report(&Findings { checks }, |findings| {
             let mut table = Table::new(["CHECK", "STATE", "DETAIL"]);
@@ -85,6 +102,29 @@ impl Doctor {
             table
         })?;
         Ok(if failed { FAILURE.into() } else { ExitCode::SUCCESS })
+    }
+
+    async fn hosts(&self) -> Result<Vec<Check>> {
+        let Some(file) = &self.hostfile else { return Ok(Vec::new()) };
+        let hosts = hostfile::merge(read_hostfile(file).map_err(UsageError::from)?);
+        let mut checks = Vec::new();
+        let note = |outcome: Result<Outpost, Failure>| {
+            let (host, finding) = match outcome {
+                Ok(Outpost { host, greeting, .. }) => (
+                    host,
+                    (State::Ok, format!("runs Forte, and calls itself {}", greeting.host_name)),
+                ),
+                Err(Failure { host, cause }) => {
+                    (host, (State::Failed, one_line(&cause.to_string())))
+                }
+            };
+            checks.push(check(format!("host {host}"), finding));
+            Ok(())
+        };
+        let options = self.start.or(Default::default());
+        self.start.reach(&Vec::from_iter(&hosts), &options, HOST_PATIENCE, note).await?;
+        checks.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(checks)
     }
 }
 
@@ -170,12 +210,15 @@ async fn cluster(context: &Context) -> Result<(State, String)> {
     })
 }
 
-/// The first line that a program prints, on either stream, with its spacing evened out.
+/// The first line that a program prints, on either stream.
 async fn first_line(program: &str, argument: &str) -> Option<String> {
     let mut command = tokio::process::Command::new(program);
     let output = command.arg(argument).stdin(Stdio::null()).kill_on_drop(true).output();
     let output = tokio::time::timeout(PATIENCE, output).await.ok()?.ok()?;
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    let words: Vec<_> = text.lines().next()?.split_whitespace().collect();
-    output.status.success().then(|| words.join(" "))
+    text.lines().next().filter(|_| output.status.success()).map(one_line)
+}
+
+fn one_line(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
 }

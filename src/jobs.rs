@@ -32,7 +32,7 @@ pub enum JobCommand {
     /// Wait until a job has ended, and exit with its status
     Wait {
         job: JobId,
-        /// Say nothing about a failure
+        /// Say nothing about waits, restarts or a failure
         #[arg(short, long)]
         quiet: bool,
     },
@@ -146,8 +146,7 @@ impl JobCommand {
             Self::Status(status) => status.show(&client, context).await?,
             Self::Procs(procs) => procs.show(&client, context).await?,
             Self::Wait { job, quiet } => {
-                let ended = client.wait(job).await?;
-                Account::new(quiet || context.json).conclude(&ended, false);
+                let ended = Account::new(quiet || context.json).see_out(&client, job).await?;
                 context.acknowledge(&ended)?;
                 collected(context.cluster_dir().as_deref(), false).await;
                 return Ok(ended.summary.exit_code.unwrap_or(OWN_FAILURE).into());

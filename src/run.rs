@@ -32,7 +32,9 @@ const SUBMIT_GRACE: Duration = Duration::from_secs(2);
 pub fn main(flavor: Flavor, args: &[OsString]) -> ExitCode {
     match mpirun::parse(flavor, args) {
         Ok(Some(invocation)) => {
-            let json = invocation.client.context.json && invocation.client.dry_run;
+            // Where ranks write, stdout is theirs alone.
+            let options = &invocation.client;
+            let json = options.context.json && (options.dry_run || options.detach);
             launch(invocation).unwrap_or_else(|error| error.report(json))
         }
         Ok(None) => ExitCode::SUCCESS,

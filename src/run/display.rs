@@ -45,7 +45,8 @@ pub async fn preface(client: &Client, job: JobId, invocation: &Invocation) -> Re
 /// Maps the job on the cluster's nodes as if they were idle.
 pub async fn dry_run(client: &Client, invocation: &Invocation) -> Result<()> {
     let listed = all_pages(async |after| {
-        let page = client.nodes(&NodeQuery { state: Some(NodeState::Up), after, limit: None }).await?;
+        let page =
+            client.nodes(&NodeQuery { state: Some(NodeState::Up), after, limit: None }).await?;
         Ok((page.nodes, page.next))
     });
     let mut nodes = Vec::new();

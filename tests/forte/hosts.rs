@@ -196,3 +196,13 @@ fn bad_hosts_and_starters_are_refused_before_anything_runs() {
     site.across("--interface no-such0", "true").finish().exits(125).says("matches no-such0");
     assert_eq!(site.calls(), [""; 0]);
 }
+
+#[test]
+fn doctor_tries_every_host_and_quotes_ssh_for_the_one_that_fails() {
+    let site = Mock::new(2, "[ $host != h1 ] || { echo 'Permission denied' >&2; exit 255; }");
+    let report = site.forte(&format!("doctor {}", site.options())).finish().exits(1).stdout;
+    let row = |host| report.lines().find(|row| row.starts_with(host)).unwrap();
+    assert!(row("host h1").contains("failed") && row("host h1").contains("Permission denied"));
+    assert!(row("host h2").contains("runs Forte"), "{report}");
+    site.is_left_clean();
+}
