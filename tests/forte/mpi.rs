@@ -3,6 +3,7 @@
 mod applications;
 mod dynamic;
 mod mpi4py;
+mod pmix;
 mod start;
 mod tuning;
 
@@ -39,6 +40,7 @@ macro_rules! suite {
 }
 
 suite!(open_mpi, OpenMpi, "needs Open MPI":
+    pmix::the_older_encoding_works_across_nodes,
     start::bound_ranks_know_what_hardware_they_share,
     dynamic::spawned_programs_form_a_child_job,
     dynamic::children_go_on_from_the_bookmark_unless_given_hosts,
@@ -51,6 +53,7 @@ suite!(mpich, Mpich, "needs MPICH": dynamic::sessions_form_groups_without_a_worl
 
 mod conda {
     suite!(open_mpi, OpenMpi5, "needs conda-forge's Open MPI":
+        pmix::the_older_encoding_works_across_nodes,
         start::bound_ranks_know_what_hardware_they_share,
         dynamic::spawned_programs_form_a_child_job,
         dynamic::children_go_on_from_the_bookmark_unless_given_hosts,

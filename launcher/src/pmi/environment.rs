@@ -15,7 +15,6 @@ use std::{
 };
 
 use forte_statemachine::placement::NodeShare;
-use uuid::Uuid;
 
 pub(super) use self::locality::{Locality, localities};
 use self::tuning::Settings;
@@ -103,7 +102,9 @@ impl Environment {
         // A node that is not named after its machine may share it with another of the job's nodes,
         // and Open MPI would give the files of both the same names.
         let may_share = view.world.layout.nodes > 1 && share.node.as_str() != machine.hostname;
-        let shared_memory = may_share.then(|| format!("/dev/shm/forte-{}", Uuid::new_v4()).into());
+        let first = share.ranks.first().unwrap_or_default();
+        let shared_memory =
+            may_share.then(|| format!("/dev/shm/{}.{first}", view.world.namespace()).into());
         Self { view, machine, address, shared_memory, tuned: Vec::new() }
     }
 

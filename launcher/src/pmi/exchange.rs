@@ -82,6 +82,7 @@ pub(super) struct Exchange<T> {
     fences: BTreeMap<u32, Vec<T>>,
     fences_open: u32,
     calls: HashMap<Uuid, (Call, Rank, T)>,
+    calls_made: u64,
     exited: RankSet,
     exits_unsent: bool,
     out: Outbox<T>,
@@ -98,6 +99,7 @@ impl<T> Exchange<T> {
             fences: BTreeMap::new(),
             fences_open: 0,
             calls: HashMap::new(),
+            calls_made: 0,
             exited: RankSet::new(),
             exits_unsent: false,
             out: Outbox::default(),
@@ -116,6 +118,12 @@ impl<T> Exchange<T> {
 
     pub fn notify(&mut self, notice: Notice) {
         self.out.notices.push(notice);
+    }
+
+    pub fn abort(&mut self, rank: Rank, code: i32, message: &[u8]) {
+        // Open MPI 4 and MPICH 5 put these in place of a message, having printed their own.
+        let message = if matches!(message, b"N/A" | b"abort") { &[] } else { message };
+        self.notify(Notice::Abort { rank, code, message: String::from_utf8_lossy(message).into() });
     }
 
     pub fn initialize(&mut self, rank: Rank) {
@@ -144,7 +152,9 @@ impl<T> Exchange<T> {
                 self.store.get(ticket, run, key, patient, &self.exited, &mut self.out);
             }
             Operation::Call(call) => {
-                let id = Uuid::new_v4();
+                self.calls_made += 1;
+                let name = format!("{} {rank} {}", self.view.world.namespace(), self.calls_made);
+                let id = Uuid::new_v5(&Uuid::nil(), name.as_bytes());
                 self.out.send(ToHub::Call(id, call.clone()));
                 self.calls.insert(id, (call, rank, ticket));
             }

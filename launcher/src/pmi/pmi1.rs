@@ -129,9 +129,8 @@ pub(super) fn serve<T>(exchange: &mut Exchange<T>, rank: Rank, request: &Request
             reply("finalize_ack", "")
         }
         "abort" => {
-            let message = command.field("message").map(|it| String::from_utf8_lossy(it).into());
-            let code = command.number("exitcode").unwrap_or(1);
-            exchange.notify(Notice::Abort { rank, code, message: message.unwrap_or_default() });
+            let message = command.field("message").cloned().unwrap_or_default();
+            exchange.abort(rank, command.number("exitcode").unwrap_or(1), &message);
             Step::Silent
         }
         _ => Step::Reply(line("error", refusal(&Failure::Unsupported))),

@@ -154,8 +154,7 @@ impl Pmix {
         Ok(match request {
             Request::JobInfo => Step::Reply(self.job_info(exchange, client)),
             Request::Abort { status, message } => {
-                let message = String::from_utf8_lossy(&message).into();
-                exchange.notify(Notice::Abort { rank, code: status, message });
+                exchange.abort(rank, status, &message);
                 success()
             }
             Request::Commit { near, far } => {

@@ -49,8 +49,9 @@ pub fn names_are_published_once_and_withdrawn(mpi: Mpi) {
 
 pub fn separate_jobs_connect_through_a_name_that_outlives_a_leader(mpi: Mpi) {
     let site = Site::cluster(2, 2);
-    // With more transports, a UCX address does not fit in an MPICH port name.
-    let options = |ranks| format!("-n {ranks} -x UCX_TLS=tcp");
+    // With more transports, a UCX address does not fit in an MPICH port name. UCX also
+    // warns on stdout about MPICH's own leftovers.
+    let options = |ranks| format!("-n {ranks} -x UCX_TLS=tcp -x UCX_LOG_LEVEL=error");
     let server = scenario(&site, mpi, &options(1), "serve").start();
     server.wait_for_stdout("published", 1);
     site.kill_leader();

@@ -38,14 +38,18 @@ impl Mpi {
         }
     }
 
-    fn compiler(self) -> Command {
+    fn compiler(self, source: &Path) -> Command {
         let prefix = self.prefix();
         let mut compiler = command(prefix.join(match self {
             Self::OpenMpi => "bin/mpicc.openmpi",
             Self::Mpich => "bin/mpicc.mpich",
             Self::OpenMpi5 | Self::Mpich5 => "bin/mpicc",
         }));
-        if self == Self::Mpich5 {
+        compiler.arg(source);
+        if self == Self::OpenMpi {
+            let pmix = format!("/usr/lib/{}-linux-gnu/pmix2/include", std::env::consts::ARCH);
+            compiler.args(["-isystem", &pmix, "-lpmix"]);
+        } else if self == Self::Mpich5 {
             compiler.arg(format!("-Wl,-rpath,{}/lib", prefix.display()));
         }
         compiler
@@ -83,7 +87,7 @@ impl Mpi {
             // Renamed into place, since another test process may be running the last build.
             let draft = program.with_extension(std::process::id().to_string());
             fs::create_dir_all(&dir).unwrap();
-            self.compiler().arg(&source).arg("-o").arg(&draft).finish().ok();
+            self.compiler(&source).arg("-o").arg(&draft).finish().ok();
             fs::rename(draft, &program).unwrap();
             built.insert(program.clone());
         }

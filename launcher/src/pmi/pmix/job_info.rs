@@ -47,6 +47,7 @@ pub(super) fn write_job_entries(out: &mut Writer, view: &View) {
         .entry("pmix.max.size", &Value::U32(world.universe))
         .entry("pmix.num.nodes", &Value::U32(world.layout.nodes))
         .entry("pmix.job.napps", &Value::U32(world.app_sizes.len() as u32))
+        .entry("pmix.anlmap", &Value::text(world.layout.process_mapping()))
         .entry("OMPI_APP_SIZES", &list(&mut sizes.clone()))
         .entry("OMPI_FIRST_RANKS", &list(&mut firsts));
 }
