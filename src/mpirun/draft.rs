@@ -190,7 +190,9 @@ impl Draft {
         }
         spec.check()?;
 
-        let needs_hardware = nodes.iter().any(|node| !node.elastic && node.host.slots.is_none())
+        let needs_hardware = nodes
+            .iter()
+            .any(|node| node.cpus.is_some() || !node.elastic && node.host.slots.is_none())
             || spec.apps.iter().any(|app| {
                 app.procs.is_none()
                     || spec.plan.needs_topology(&app.plan)

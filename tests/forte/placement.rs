@@ -127,6 +127,14 @@ fn this_machine_is_what_the_affinity_mask_leaves_of_it() {
 }
 
 #[test]
+fn even_unbound_ranks_keep_to_their_hosts_cpu_set() {
+    let (site, cpu) = (Site::standalone(), own_cpus().last().unwrap());
+    site.write("hosts", format!("localhost slots=2 cpuset={cpu}\n"));
+    let ran = site.run("--hostfile hosts -n 2", AFFINITY).finish().ok();
+    assert_eq!(ran.sorted_lines(), [format!("0 {cpu}"), format!("1 {cpu}")]);
+}
+
+#[test]
 fn a_binding_that_cannot_be_had_is_an_error_unless_it_is_optional() {
     let site = Site::standalone();
     let count = own_cpus().len() + 1;

@@ -39,7 +39,7 @@ impl Listed {
         let mut seen = CpuSet::new();
         units.retain(|unit| seen.insert(unit[0]));
         let threads = units.concat();
-        Some(Self { cpus: Rc::new(layout.cpus(&threads)), threads, units })
+        Some(Self { cpus: layout.cpus(&threads), threads, units })
     }
 }
 
@@ -60,11 +60,12 @@ impl Cpus {
                 false => std::slice::from_ref(object).iter(),
             };
             return scopes.find_map(|scope| {
-                let units = layout.inside(scope, rules.unit).map(|unit| &unit.threads[..]);
-                self.claim_several(&units.collect::<Vec<_>>(), rules)
+                let units = layout.beginning_at(self.unclaimed_part(scope), rules.unit);
+                self.claim_several(units.map(|unit| &unit.threads[..]), rules)
             });
         }
-        let unit = layout.inside(object, rules.unit).find(|unit| self.is_free(&unit.threads))?;
+        let mut units = layout.beginning_at(self.unclaimed_part(object), rules.unit);
+        let unit = units.find(|unit| self.is_free(&unit.threads))?;
         self.mark(&unit.threads, true);
         let cpus = &layout.around(unit.threads[0], level).cpus;
         let cpus = match cpus.is_disjoint(&self.held) {
@@ -77,8 +78,7 @@ impl Cpus {
     /// Claims CPUs for one rank from a CPU list.
     pub fn claim_listed(&mut self, list: &Listed, rules: &Rules) -> Option<Claim> {
         if rules.policy.ordered || rules.policy.cpus_per_rank.is_some() {
-            return self
-                .claim_several(&Vec::from_iter(list.units.iter().map(Vec::as_slice)), rules);
+            return self.claim_several(list.units.iter().map(Vec::as_slice), rules);
         }
         let thread = *list.threads.first().filter(|_| list.cpus.is_disjoint(&self.held))?;
         match list.units.iter().find(|unit| self.is_free(unit)) {
@@ -93,7 +93,7 @@ impl Cpus {
     pub fn claim_exactly(&mut self, threads: &[u32]) -> Option<Claim> {
         let cpus = Some(self.layout.cpus(threads)).filter(|cpus| cpus.is_disjoint(&self.held))?;
         self.mark(threads, true);
-        Some(Claim { thread: *threads.first()?, cpus: Rc::new(cpus) })
+        Some(Claim { thread: *threads.first()?, cpus })
     }
 
     /// Lets `threads` be claimed again, for a job that allows overloading.
@@ -104,20 +104,34 @@ impl Cpus {
         }
     }
 
-    fn claim_several(&mut self, units: &[&[u32]], rules: &Rules) -> Option<Claim> {
+    fn claim_several<'a>(
+        &mut self,
+        mut units: impl Iterator<Item = &'a [u32]> + Clone,
+        rules: &Rules,
+    ) -> Option<Claim> {
         let width = rules.policy.cpus_per_rank.unwrap_or(1) as usize;
         let stride = rules.policy.stride.unwrap_or(1) as usize;
-        // A later start in the same series of steps has fewer units to choose from.
-        let mut tried = vec![false; stride.min(units.len())];
-        let is_start = |&at: &usize| {
-            self.is_free(units[at]) && !std::mem::replace(&mut tried[at % stride], true)
-        };
-        let chosen = (0..units.len()).filter(is_start).find_map(|first| {
-            let steps = units[first..].iter().step_by(stride).copied();
-            let free: Vec<_> = steps.filter(|unit| self.is_free(unit)).take(width).collect();
-            (free.len() == width).then_some(free)
-        })?;
-        self.claim_exactly(&chosen.concat())
+        // Each series of steps is tried once; the one that begins lowest wins.
+        let mut best: Option<(usize, Vec<&[u32]>)> = None;
+        for offset in 0..stride {
+            let steps = units.clone().zip(offset..).step_by(stride);
+            let mut free = steps.filter(|(unit, _)| self.is_free(unit)).take(width).peekable();
+            let start = free.peek().map_or(usize::MAX, |&(_, position)| position);
+            let free: Vec<_> = free.map(|(unit, _)| unit).collect();
+            if free.len() == width && best.as_ref().is_none_or(|&(lowest, _)| start < lowest) {
+                best = Some((start, free));
+            }
+            if units.next().is_none() {
+                break;
+            }
+        }
+        self.claim_exactly(&best?.1.concat())
+    }
+
+    /// The threads of `object`, from its first that is not claimed.
+    fn unclaimed_part<'a>(&self, object: &'a Object) -> &'a [u32] {
+        let claimed = object.threads.iter().take_while(|&&thread| self.claimed[thread as usize]);
+        &object.threads[claimed.count()..]
     }
 
     fn is_free(&self, threads: &[u32]) -> bool {

@@ -333,6 +333,7 @@ impl Site<'_> {
             bindings: PerRank::of(
                 bindings.map(|&seat| seats[seat].cpus.as_deref().unwrap_or(&none)),
             ),
+            confined_to: spec.confinement(),
             devices: devices.collect(),
             node_ranks: usage.free_node_ranks(count),
         }

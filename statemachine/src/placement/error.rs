@@ -7,7 +7,7 @@ use crate::{NodeName, Rank};
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "each message explains its variant and fields")]
 pub enum PlacementError {
-    #[error("there is no node to run on")]
+    #[error("no node is left to run on; name more with --host or --hostfile")]
     NoHosts,
     #[error("there is no node named {0}; `forte nodes` lists a cluster's nodes")]
     UnknownHost(NodeName),

@@ -1,6 +1,6 @@
 //! A node's usable hardware as a tree, numbered without gaps as hwloc numbers it.
 
-use std::rc::Rc;
+use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
 
 use super::{Level, MAX_CPUS, Topology};
 use crate::CpuSet;
@@ -10,6 +10,8 @@ pub(super) struct Layout {
     objects: [Vec<Object>; Level::COUNT],
     /// By thread, then by level.
     parents: Vec<[u32; Level::COUNT]>,
+    /// Nodes that are alike bind ranks to the same few sets, so each is built once.
+    sets: RefCell<BTreeMap<Vec<u32>, Rc<CpuSet>>>,
 }
 
 pub(super) struct Object {
@@ -55,7 +57,7 @@ impl Layout {
             };
             members.into_iter().map(object).collect()
         });
-        Self { objects, parents }
+        Self { objects, parents, sets: RefCell::default() }
     }
 
     pub fn objects(&self, level: Level) -> &[Object] {
@@ -77,17 +79,29 @@ impl Layout {
         &'a self,
         outer: &'a Object,
         level: Level,
+    ) -> impl Iterator<Item = &'a Object> {
+        self.beginning_at(&outer.threads, level)
+    }
+
+    /// The objects of `level` that begin at one of `threads`.
+    pub fn beginning_at<'a>(
+        &'a self,
+        threads: &'a [u32],
+        level: Level,
     ) -> impl Iterator<Item = &'a Object> + Clone {
-        outer.threads.iter().filter_map(move |&thread| {
+        threads.iter().filter_map(move |&thread| {
             Some(self.around(thread, level)).filter(|object| object.threads[0] == thread)
         })
     }
 
     /// The kernel's numbers for `threads`.
-    pub fn cpus(&self, threads: &[u32]) -> CpuSet {
-        threads
-            .iter()
-            .flat_map(|&thread| self.around(thread, Level::Hwthread).cpus.iter())
-            .collect()
+    pub fn cpus(&self, threads: &[u32]) -> Rc<CpuSet> {
+        let mut known = self.sets.borrow_mut();
+        if let Some(cpus) = known.get(threads) {
+            return Rc::clone(cpus);
+        }
+        let each =
+            threads.iter().flat_map(|&thread| self.around(thread, Level::Hwthread).cpus.iter());
+        Rc::clone(known.entry(threads.into()).or_insert(Rc::new(each.collect())))
     }
 }

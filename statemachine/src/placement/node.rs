@@ -71,6 +71,15 @@ impl NodeSpec {
         Self { thread_slots, cpus, topology: Some(topology), ..Self::new(name, cores as u32) }
     }
 
+    /// Its CPU set, if that leaves out some of the hardware that ranks would otherwise get.
+    pub(super) fn confinement(&self) -> Option<CpuSet> {
+        let all = |topology: &Arc<Topology>| {
+            topology.cores.iter().map(|core| u64::from(core.len())).sum()
+        };
+        let all: u64 = self.topology.as_ref().map_or(u64::MAX, all);
+        self.cpus.as_ref().filter(|cpus| u64::from(cpus.len()) < all).cloned()
+    }
+
     /// Its name, then its aliases.
     pub fn names(&self) -> impl Iterator<Item = &NodeName> {
         std::iter::once(&self.name).chain(&self.aliases)

@@ -119,7 +119,8 @@ impl<'a> Pool<'a> {
     pub fn room_beside(&self, node: usize, busy: u32) -> Room {
         let Candidate { spec, usage } = self.nodes[node];
         let quota = self.quotas.get(&node).unwrap_or(&Room { slots: u32::MAX, max: u32::MAX });
-        let max = if usage.is_available() { spec.max_slots.unwrap_or(u32::MAX) } else { 0 };
+        let usable = usage.is_available() && spec.cpus.as_ref().is_none_or(|cpus| !cpus.is_empty());
+        let max = if usable { spec.max_slots.unwrap_or(u32::MAX) } else { 0 };
         let max = max.saturating_sub(busy).min(quota.max);
         Room { slots: self.slots(node).saturating_sub(busy).min(quota.slots).min(max), max }
     }

@@ -200,6 +200,7 @@ fn transplant(pool: &Pool, node: usize, share: &NodeShare) -> Option<NodeShare> 
     Some(NodeShare {
         node: spec.name.clone(),
         oversubscribed: usage.slots.saturating_add(count) > pool.slots(node),
+        confined_to: spec.confinement(),
         devices: devices.collect::<Option<_>>()?,
         node_ranks: usage.free_node_ranks(count),
         ..share.clone()

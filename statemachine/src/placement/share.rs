@@ -54,6 +54,9 @@ pub struct NodeShare {
     /// Each rank's CPUs; empty when no rank is bound.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) bindings: PerRank,
+    /// The CPUs that unbound ranks must keep to. They are not held against other jobs.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) confined_to: Option<CpuSet>,
     /// Each rank's devices, by resource.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) devices: BTreeMap<String, PerRank>,
@@ -72,13 +75,14 @@ impl NodeShare {
             oversubscribed: false,
             binding_required: false,
             bindings: PerRank::default(),
+            confined_to: None,
             devices: BTreeMap::new(),
         }
     }
 
-    /// The CPUs that a rank is bound to, if it is bound.
+    /// The CPUs that a rank may run on, unless it is free to use any.
     pub fn cpus(&self, local_rank: u32) -> Option<CpuSet> {
-        self.bindings.get(local_rank)
+        self.bindings.get(local_rank).or_else(|| self.confined_to.clone())
     }
 
     /// A rank's devices, numbered from 0 on the node, for each resource that it has.
@@ -101,6 +105,7 @@ impl NodeShare {
             node: self.node.clone(),
             ranks: self.ranks.intersection(ranks),
             bindings: part(&self.bindings),
+            confined_to: self.confined_to.clone(),
             devices: self.devices.iter().map(|(name, all)| (name.clone(), part(all))).collect(),
             node_ranks: pick(self.node_ranks.iter(), kept()).collect(),
             ..*self
