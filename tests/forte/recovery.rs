@@ -28,7 +28,8 @@ fn every_rank_sees_the_same_count_and_node_and_the_limit_holds() {
     );
     let finished = cluster(3).run("-n 3 --max-restarts 2", &script).finish().exits(7);
     let rank = |attempt, rank| format!("{attempt} {rank} node{}", rank + 1);
-    let expected: Vec<_> = (0..3).flat_map(|attempt| [0, 1, 2].map(|it| rank(attempt, it))).collect();
+    let expected: Vec<_> =
+        (0..3).flat_map(|attempt| [0, 1, 2].map(|it| rank(attempt, it))).collect();
     assert_eq!(finished.sorted_lines(), expected);
 }
 
@@ -124,7 +125,8 @@ fn a_moved_rank_keeps_to_its_hosts_when_constrained_and_leaves_its_fault_group()
 fn the_rank_of_a_lost_node_moves_until_there_is_nowhere_left() {
     let site = cluster(2);
     let options = "-n 1 --max-global-restarts 1 --lease 3";
-    let running = site.run(options, "flock -n rank sh -c 'echo $FORTE_NODE; exec sleep 600'").start();
+    let running =
+        site.run(options, "flock -n rank sh -c 'echo $FORTE_NODE; exec sleep 600'").start();
     running.wait_for_stdout("node1", 1);
     let first = silence(&site, "node1");
     running.wait_for_stdout("node2", 1);
