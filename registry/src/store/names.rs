@@ -1,8 +1,14 @@
 //! What keys, tokens and triggers may be called.
 
-use std::{borrow::Borrow, collections::BTreeSet, fmt, str::FromStr, sync::Arc};
+use std::{
+    borrow::{Borrow, Cow},
+    collections::BTreeSet,
+    fmt,
+    str::FromStr,
+    sync::Arc,
+};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 use crate::{Invalid, limits};
@@ -14,7 +20,7 @@ pub type Tokens = BTreeSet<String>;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(transparent)]
 #[schema(value_type = String, example = "app/workers/count")]
-pub struct Key(Arc<str>);
+pub struct Key(#[serde(deserialize_with = "shared_text")] Arc<str>);
 
 impl Key {
     /// The path as text.
@@ -60,6 +66,15 @@ impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
+}
+
+/// Reads text with one allocation where the input can lend it; serde's own way takes two.
+pub(super) fn shared_text<'de, D: Deserializer<'de>>(from: D) -> Result<Arc<str>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(transparent)]
+    struct Lent<'a>(#[serde(borrow)] Cow<'a, str>);
+
+    Lent::deserialize(from).map(|text| text.0.into())
 }
 
 /// A path must survive a URL, where clients and proxies fold `//`, `.` and `..` away.
