@@ -46,7 +46,8 @@ impl Etcd {
                  --listen-client-urls http://{address} --advertise-client-urls http://{address} \
                  --listen-peer-urls http://{peer} --initial-advertise-peer-urls http://{peer}"
             );
-            let mut etcd = command("etcd", &arguments);
+            // So that it cannot outlive a benchmark that is itself killed.
+            let mut etcd = command("setpriv", &format!("--pdeathsig KILL etcd {arguments}"));
             etcd.arg("--data-dir").arg(dir.path().join(name.to_string())).stderr(Stdio::null());
             let process = etcd.spawn().map_err(|error| format!("cannot start etcd: {error}"))?;
             Ok(Member { address, process })
@@ -69,7 +70,7 @@ impl Etcd {
                 sleep(Duration::from_millis(20)).await;
             }
         };
-        Ok(timeout(START_LIMIT, search).await.map_err(|_| "etcd elected no leader")?)
+        Ok(timeout(START_LIMIT, search).await.map_err(|_| "etcd has no leader; is it installed?")?)
     }
 }
 
