@@ -2,7 +2,10 @@
 
 mod progress;
 
-use std::{num::NonZeroUsize, ops::RangeInclusive, path::Path, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet, num::NonZeroUsize, ops::RangeInclusive, path::Path, sync::Arc,
+    time::Duration,
+};
 
 use forte_launcher::starters::{
     Cause, Expedition, Failure, Interface, Network, Notice, Observer, Options, Outpost,
@@ -89,8 +92,7 @@ impl StartOptions {
         }
         let mut outcomes = expedition.start();
         let mut ticks = interval_at(Instant::now() + TICK, TICK);
-        let mut pending: std::collections::BTreeSet<_> =
-            hosts.iter().map(|it| &it.host.name).collect();
+        let mut pending: BTreeSet<_> = hosts.iter().map(|it| &it.host.name).collect();
         while progress.idle() < patience {
             tokio::select! {
                 outcome = outcomes.next() => {

@@ -162,8 +162,8 @@ impl<'a> Expedition<'a> {
     /// Starts every host at once, and gives one outcome for each as it comes. Dropping the stream
     /// abandons the hosts that have not arrived.
     pub fn start(&self) -> impl Stream<Item = Result<Outpost, Failure>> + Unpin {
-        process::allow_many();
         let (here, away) = (&self.here, &self.away);
+        process::make_room_for(here.len() + away.len());
         stream::select(
             local::Local.start(here, &self.launch),
             self.starter.start(away, &self.launch),

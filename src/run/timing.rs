@@ -7,7 +7,7 @@ use std::{
 };
 
 use forte_api::{Client, GateQuery};
-use forte_statemachine::{GateName, JobId};
+use forte_statemachine::{GateName, GateState, JobId};
 
 use crate::error::{Result, say};
 
@@ -41,8 +41,12 @@ impl Timing {
         };
         let mut last = client.job(job).await?.summary.submitted;
         let gates = client.gates(job, &GateQuery::default()).await?.gates;
-        let mut settled =
-            Vec::from_iter(gates.iter().filter_map(|it| Some((it.settled?, &it.name))));
+        let mut settled = Vec::from_iter(
+            gates
+                .iter()
+                .filter(|it| it.state == GateState::Open)
+                .filter_map(|it| Some((it.settled?, &it.name))),
+        );
         settled.sort_by_key(|&(time, _)| time);
         for (time, gate) in settled {
             let phase = match gate {

@@ -132,6 +132,17 @@ fn a_late_host_is_named_and_waited_for() {
 }
 
 #[test]
+#[ignore = "needs script"]
+fn a_terminal_shows_the_missing_hosts_on_one_line() {
+    let site = Mock::new(3, "[ $host = h1 ] || until [ -e go ]; do sleep 0.05; done");
+    let run = format!("forte run {} --stdin none echo ran", site.options());
+    let running = site.command("script").args(["-qec", &run, "/dev/null"]).start();
+    assert!(!running.wait_for_stdout("waiting for h[2-3]", 2).contains('\n'));
+    site.write("go", "");
+    assert!(running.finish().ok().stdout.contains("\r\x1b[Kran"));
+}
+
+#[test]
 fn a_host_that_never_answers_is_given_up_on_or_interrupted() {
     let site = Mock::new(1, "echo 'Password:' >&2; sleep 600");
     site.across("--startup-timeout 1", "true").finish().exits(125).says("host h1: no answer in 1s");

@@ -89,7 +89,7 @@ impl Outpost {
         let mut channel = Channel::from_halves(pipes.output, pipes.input);
         // If this fails, so does the wait for the greeting.
         let _ = channel.send(&Ticket::new(&launch.options.network, None)).await;
-        process.release();
+        process.release(true);
         Self::meet(channel, Some(process), host, launch).await
     }
 
@@ -145,8 +145,13 @@ impl Outpost {
         mut self,
         talk: impl AsyncFnOnce(Channel) -> Result<(), Cause>,
     ) -> Result<(), Failure> {
+        // If the talk is abandoned, ssh could wait for a vanished host for many minutes.
+        self.process.iter_mut().for_each(|process| process.release(false));
         match talk(self.channel).await {
-            Ok(()) => Ok(()),
+            Ok(()) => {
+                self.process.iter_mut().for_each(|process| process.release(true));
+                Ok(())
+            }
             Err(cause) => Err(explain(&self.host, &mut self.process, cause).await),
         }
     }

@@ -14,6 +14,8 @@ use tokio::{
 use super::{Cause, Notice, Observer};
 
 const KEPT_LINES: usize = 12;
+/// Three pipes, the process, and calls to the API, with room to spare.
+const DESCRIPTORS_PER_HOST: u64 = 8;
 const LINE_BYTES: u64 = 1024;
 /// How long a program that has closed its output gets to exit and say why.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -59,9 +61,9 @@ impl Process {
         Ok((process, Pipes { input, output: BufReader::new(output) }))
     }
 
-    /// Leaves it to end by itself, so that the outposts behind it can clean up.
-    pub fn release(&mut self) {
-        self.released = true;
+    /// Whether to leave it to end by itself, as it does after the outposts behind it.
+    pub fn release(&mut self, released: bool) {
+        self.released = released;
     }
 
     /// Adds the program's own account to a failure of the talk with it.
@@ -121,10 +123,12 @@ pub(super) async fn next_line(from: &mut (impl AsyncBufRead + Unpin)) -> Option<
     (length > 0).then(|| String::from_utf8_lossy(&line).trim_end().to_owned())
 }
 
-/// Lifts the soft limit on descriptors, of which each host takes a few.
-pub(super) fn allow_many() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+/// Lifts the soft limit on descriptors, but only if need be: ranks may inherit it.
+pub(super) fn make_room_for(hosts: usize) {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    if current.is_some_and(|limit| limit < hosts as u64 * DESCRIPTORS_PER_HOST) {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    }
 }
 
 /// Says so if `program` is neither a file nor on `PATH`.

@@ -103,7 +103,7 @@ async fn step(hosts: &[&DeclaredNode], launch: &Launch) -> Result<Vec<Outcome>, 
         Ok(channels) => channels,
         Err(cause) => return Err(process.explain(cause).await),
     };
-    process.release();
+    process.release(true);
     let mut outcomes = Vec::new();
     for (node, channel) in hosts.iter().zip(channels) {
         let met = Outpost::meet(channel, None, &node.host.name, launch);

@@ -15,14 +15,47 @@ fn are_left_clean(hosts: &Hosts) {
     }
 }
 
+const RUN_ON_FOUR: &str = "forte run --host host1:2,host2:2,host3:2,host4:2 --fan-out 2";
+const CHECKED: &str = "ok size=8 sum=36 nodes=4\n";
+
 #[test]
-#[ignore = "needs root, OpenSSH, Open MPI and MPICH"]
-fn mpi_programs_run_across_four_hosts() {
-    for mpi in Mpi::DEBIAN {
-        let hosts = Hosts::new(4);
-        hosts.install(&mpi.check());
-        let run = "run --host host1:2,host2:2,host3:2,host4:2 --fan-out 2 mpi_check 8 4";
-        assert_eq!(hosts.forte("login", run).finish().ok().stdout, "ok size=8 sum=36 nodes=4\n");
+#[ignore = "needs root, OpenSSH and Open MPI"]
+fn open_mpi_runs_across_four_hosts() {
+    let hosts = Hosts::new(4);
+    hosts.install(&Mpi::OpenMpi.check());
+    assert_eq!(
+        hosts.sh("login", &format!("{RUN_ON_FOUR} mpi_check 8 4")).finish().ok().stdout,
+        CHECKED
+    );
+    are_left_clean(&hosts);
+}
+
+/// Over TCP, MPICH 4.0 often deadlocks in `MPI_Finalize`, under its own launcher too. So this
+/// stops at the result.
+#[test]
+#[ignore = "needs root, OpenSSH and MPICH"]
+fn mpich_4_communicates_across_four_hosts() {
+    let hosts = Hosts::new(4);
+    hosts.install(&Mpi::Mpich.check());
+    let run = format!("{RUN_ON_FOUR} stdbuf -oL mpi_check 8 4");
+    hosts.sh("login", &run).start().wait_for_stdout(CHECKED, 1);
+    are_left_clean(&hosts);
+}
+
+mod conda {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root, OpenSSH and conda-forge's MPICH"]
+    fn mpich_5_runs_across_four_hosts_that_lack_it() {
+        let (hosts, program) = (Hosts::new(4), Mpi::Mpich5.check());
+        let listing = command("ldd").arg(&program).finish().ok().stdout;
+        let files = listing.split_whitespace().filter(|word| word.contains("/mpich5/lib/"));
+        command("cp").args(files).arg(&program).arg(hosts.lan.path("login", "/root")).finish().ok();
+        let run = format!(
+            "LD_LIBRARY_PATH=/root {RUN_ON_FOUR} --preload-binary --preload-libs ./mpi_check 8 4"
+        );
+        assert_eq!(hosts.sh("login", &run).finish().ok().stdout, CHECKED);
         are_left_clean(&hosts);
     }
 }

@@ -137,7 +137,7 @@ impl Relay {
             if let Err(cause) = shell.have_call_back(&Ticket::new(network, Some(call))).await {
                 return Err(process.explain(cause).await);
             }
-            process.release();
+            process.release(true);
             Ok(())
         };
         let outcomes = join_all(self.hosts.iter().map(start)).await;
