@@ -40,17 +40,20 @@ fn race_over_ssh(bench: &Bench, lan: &Lan, case: &str, forte: &str) -> Result<()
     bench.race(case, 5, &mut lines.map(|(name, line)| on_login(bench, lan, name, line)))
 }
 
+/// Every launcher starts from nothing.
 pub fn cold(bench: &Bench) -> Result<()> {
     let lan = hosts(bench, HOSTS)?;
     race_over_ssh(bench, &lan, "Nothing running", "forte run --hostfile /mnt/hosts -N 1 true")
 }
 
+/// Forte has a cluster running, and its peers start from nothing.
 pub fn warm(bench: &Bench) -> Result<()> {
     let lan = hosts(bench, HOSTS)?;
     lan.on("login", "forte cluster up lab --hostfile /mnt/hosts")?;
     race_over_ssh(bench, &lan, "On a running cluster", "forte run --cluster lab -N 1 true")
 }
 
+/// Slurm has its daemons running, on loopback.
 pub fn srun(bench: &Bench) -> Result<()> {
     let lan = hosts(bench, 0)?;
     lan.start_slurm("login")?;

@@ -76,7 +76,8 @@ impl Away {
         let api = serve_api(&options, runtime, token)?;
         let patience = spec.ending.startup_timeout.map_or(Duration::MAX, Into::into);
         let mut outposts = Vec::new();
-        let keep = |outcome: Result<Outpost, Failure>| Ok(outposts.push(outcome?));
+        let keep =
+            |outcome: Result<Outpost, Failure>| Ok(outcome.map(|outpost| outposts.push(outpost))?);
         client.start.reach(nodes, &options, patience, keep).await?;
         client.timing.note(format_args!("reaching {} other host(s)", nodes.len()));
 

@@ -36,9 +36,9 @@ fn open_mpi_runs_across_four_hosts() {
 #[ignore = "needs root, OpenSSH and MPICH"]
 fn mpich_4_communicates_across_four_hosts() {
     let hosts = Hosts::new(4);
-    hosts.install(&Mpi::Mpich.check());
-    let run = format!("{RUN_ON_FOUR} stdbuf -oL mpi_check 8 4");
-    hosts.sh("login", &run).start().wait_for_stdout(CHECKED, 1);
+    hosts.install(&Mpi::Mpich.build("tests/data/sum_and_wait.c"));
+    let run = format!("{RUN_ON_FOUR} sum_and_wait");
+    hosts.sh("login", &run).start().wait_for_stdout("sum=28\n", 8);
     are_left_clean(&hosts);
 }
 
