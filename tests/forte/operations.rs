@@ -202,3 +202,22 @@ fn a_backup_is_private_and_starts_a_new_cluster_with_the_keys_and_history() {
     assert_every_server_has(&new, count);
     assert_every_server_has(&new, count_up(&new, |now| now > count));
 }
+
+#[test]
+#[ignore = "needs root, ip and curl"]
+fn plain_text_is_refused_off_loopback_by_servers_and_by_clients() {
+    const SCRIPT: &str = "
+        ip link set lo up && ip address add 192.0.2.1/32 dev lo || exit
+        forte server . &
+        curl -s --noproxy '*' --retry 60 --retry-delay 1 --retry-connrefused $FORTE_ENDPOINTS/healthz
+        forte jobs";
+    let (site, endpoint) = (Site::standalone(), "http://192.0.2.1:7400");
+    let cluster = forte_registry::net::ClusterId::generate();
+    let settings = json!({"id": 1, "endpoint": endpoint, "cluster": cluster, "token": "secret"});
+    site.write("server.json", settings.to_string());
+    let mut isolated = site.command("unshare");
+    isolated.args(["--net", "--pid", "--fork", "sh", "-c", SCRIPT]);
+    isolated.envs([("FORTE_ENDPOINTS", endpoint), ("FORTE_TOKEN", "secret")]);
+    let refused = isolated.finish().exits(125).says("the token would travel unencrypted");
+    assert_eq!(refused.json()["error"]["code"], "tls-required");
+}

@@ -115,3 +115,20 @@ fn tokens_stay_out_of_debug_output() {
     let token = Token::generate();
     assert!(!format!("{:?} {token:?}", Dialer::new(token.clone())).contains(token.expose()));
 }
+
+#[tokio::test]
+#[ignore = "needs curl"]
+async fn curl_trusts_a_server_given_only_the_authoritys_certificate() {
+    let (authority, ca) = (Authority::generate().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&ca, &authority.certificate).unwrap();
+    let (endpoint, accepted) = listen(ClusterId::generate(), Some(&authority)).await;
+    tokio::spawn(async {
+        let Ok(Ok(Incoming::Http(mut stream))) = accepted.await else { return };
+        stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok").await.unwrap();
+        stream.read_to_end(&mut Vec::new()).await.ok();
+    });
+    let mut curl = tokio::process::Command::new("curl");
+    curl.args(["-sS", "--noproxy", "*", &endpoint.to_string(), "--cacert"]).arg(ca.path());
+    let output = curl.output().await.unwrap();
+    assert_eq!(output.stdout, b"ok", "{}", String::from_utf8_lossy(&output.stderr));
+}

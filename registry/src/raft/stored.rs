@@ -162,3 +162,22 @@ pub fn require(path: &Path) -> Result<(), segment::Error> {
 pub fn damaged(path: &Path, offset: u64, problem: &'static str) -> segment::Error {
     segment::Error::Damaged { path: path.to_owned(), offset, problem }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Renaming a field or variant would leave every existing log unreadable.
+    #[test]
+    fn records_keep_their_stored_form() {
+        let at = b"\x82\xa2at\x83\xa4term\x02\xa6leader\x03\xa5index\x04\xa7content";
+        let members =
+            b"\x81\xa7Members\x82\xa6voters\x91\x91\x03\xa9endpoints\x81\x03\xaehttp://[::1]:1";
+        for content in [&b"\xa5Blank"[..], b"\x81\xa8Commands\x91\xc4\x02hi", members] {
+            let bytes = [at, content].concat();
+            let entry = Entry::try_from(decode::<Record>(&bytes).unwrap()).unwrap();
+            assert_eq!((entry.log_id.leader_id.term, entry.log_id.index), (2, 4));
+            assert_eq!(encode(&Record::from(&entry)).unwrap(), bytes);
+        }
+    }
+}
