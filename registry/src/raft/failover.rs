@@ -78,7 +78,10 @@ async fn campaign(
         contact.is_some_and(|at| at.into_inner().elapsed() < quiet_from.elapsed())
     };
     let mut attempt = 0u32;
-    while vote(server) == stale && !hears_leader() {
+    // Asked of the core itself: its metrics lag while it syncs a vote, and another round then
+    // would abandon the election that is under way.
+    let is_open = || server.raft.with_raft_state(move |state| *state.vote_ref() == stale);
+    while is_open().await? && !hears_leader() {
         if let Some(gone) = gone {
             // A transfer to the leader itself does nothing but end the lease.
             let end_lease = TransferLeaderRequest::new(stale, gone, None);
