@@ -20,7 +20,7 @@ impl Cluster {
     /// If some hosts are absent, it does all that it can without them before it fails.
     pub async fn up(&self, crew: &mut Crew) -> Result<ClusterView> {
         self.save()?;
-        let agents = crew.ask(self, Duty::Start(Which::All)).await?;
+        let mut agents = crew.ask(self, Duty::Start(Which::All)).await?;
         let is_absent = |host: &Option<_>| host.as_ref().is_some_and(|host| crew.is_absent(host));
         let mut servers = self.roster.servers.clone();
         servers.retain(|seat| !is_absent(&seat.host));
@@ -29,7 +29,7 @@ impl Cluster {
         }
 
         let client = self.access().client()?.with_patience(Duration::ZERO);
-        let begun = Instant::now();
+        let (begun, mut has_looked_twice) = (Instant::now(), false);
         loop {
             // Without a majority the answer is slow, and a member may have died meanwhile.
             let missing = match timeout(Duration::from_secs(2), client.cluster()).await {
@@ -40,6 +40,11 @@ impl Cluster {
                 _ => "most of its servers".to_owned(),
             };
             crew.ask(self, Duty::Check).await?;
+            // A member that had just been killed may have passed for running.
+            if !has_looked_twice && begun.elapsed() > Duration::from_secs(1) {
+                has_looked_twice = true;
+                agents = crew.ask(self, Duty::Start(Which::All)).await?;
+            }
             if begun.elapsed() > READY_WITHIN {
                 return Err(ClusterError::NotReady { missing, dir: self.home.path().into() }.into());
             }

@@ -72,6 +72,10 @@ impl Member {
 }
 
 impl Started {
+    pub fn is(&self, member: &Member) -> bool {
+        self.member.name == member.name
+    }
+
     pub fn pid(&self) -> u32 {
         self.process.id()
     }

@@ -160,7 +160,9 @@ impl Steward {
                 Role::Agent(settings) => Some(settings.node.host.name.clone()),
                 Role::Server(_) => None,
             };
-            let pid = match member.pid() {
+            // One that was started a moment ago may not have claimed its directory yet.
+            let own = self.started.iter().find(|started| started.is(&member));
+            let pid = match own.map(Started::pid).or_else(|| member.pid()) {
                 Some(pid) => pid,
                 None => self.started.push_mut(member.start()?).pid(),
             };

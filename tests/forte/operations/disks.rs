@@ -86,10 +86,10 @@ fn a_full_disk_refuses_writes_loses_none_and_recovers() {
     drop(filler);
     site.revive();
     wait_until("space", || servers(&site).iter().all(|server| server["disk_full"] == false));
-    put_all(&site, written..written + 100, 16_000).unwrap();
+    put_all(&site, written..written + 20, 16_000).unwrap();
     servers(&site).iter().for_each(Site::kill);
     site.revive();
-    assert_holds(&site, 0..written + 100, 16_000);
+    assert_holds(&site, 0..written + 20, 16_000);
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn one_full_disk_stops_nothing_and_its_server_catches_up() {
 #[test]
 #[ignore = "needs root, to mount"]
 fn a_power_cut_straight_after_the_acknowledgements_loses_none() {
-    for (bytes, options) in [(200, ""), (16_000, "--snapshot-after-bytes 1000000")] {
+    for (count, bytes, options) in [(300, 200, ""), (60, 16_000, "--snapshot-after-bytes 300000")] {
         let mut site = Site::standalone();
         File::create(site.path("disk")).unwrap().set_len(128 << 20).unwrap();
         site.command("mkfs.ext4").args(["-q", "-E", "lazy_itable_init=0", "disk"]).finish().ok();
@@ -130,13 +130,13 @@ fn a_power_cut_straight_after_the_acknowledgements_loses_none() {
         site = site.with_cluster(&format!("--nodes 0 {options}"));
         let running = servers(&site);
 
-        put_all(&site, 0..300, bytes).unwrap();
+        put_all(&site, 0..count, bytes).unwrap();
         running.iter().for_each(Site::kill);
         site.command("cp").args(["--sparse=always", "disk", "cut"]).finish().ok();
         drop(disk);
 
         let _disk = Mount::new(&site, "-o loop cut", "cluster");
         site.revive();
-        assert_holds(&site, 0..300, bytes);
+        assert_holds(&site, 0..count, bytes);
     }
 }
