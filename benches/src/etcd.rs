@@ -70,7 +70,9 @@ impl Etcd {
                 sleep(Duration::from_millis(20)).await;
             }
         };
-        Ok(timeout(START_LIMIT, search).await.map_err(|_| "etcd has no leader; is it installed?")?)
+        Ok(timeout(START_LIMIT, search)
+            .await
+            .map_err(|_| "etcd has no leader; is it installed?")?)
     }
 }
 

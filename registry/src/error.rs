@@ -59,6 +59,9 @@ pub enum Invalid {
         /// How to write it.
         advice: &'static str,
     },
+    /// A fact does not survive being encoded for the log and decoded again.
+    #[error("the request cannot be stored, since it could not be read back: {0}")]
+    Unreadable(String),
     /// One of the [`limits`](crate::limits) was passed.
     #[error("too many {what}: {found}, and the limit is {limit}")]
     TooLarge {

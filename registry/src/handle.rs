@@ -12,8 +12,8 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::{
-    Caller, Error, Event, Filter, Leadership, OpenError, Projection, Retention, Seq, ServerId,
-    Store, Subscription, Write, Written, encoding,
+    Caller, Error, Event, Filter, Invalid, Leadership, OpenError, Projection, Retention, Seq,
+    ServerId, Store, Subscription, Write, Written, encoding,
     fold::{Action, Command},
     history::{Archive, History},
     member::{Durable, Member},
@@ -113,6 +113,12 @@ impl<P: Projection> Registry<P> {
             return Err(raft::Error::DiskFull.into());
         }
         let encoded = encode(&command)?;
+        // A command that cannot be read back would stop every server, and again at each restart.
+        // Writes always can be; of a projection's facts nothing is known.
+        if matches!(command.action, Action::Fact(_)) {
+            encoding::from_slice::<Command<P::Fact>>(&encoded)
+                .map_err(|error| Invalid::Unreadable(error.to_string()))?;
+        }
         drop(command);
         Ok(replica.propose(encoded.into()).await?)
     }

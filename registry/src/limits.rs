@@ -7,6 +7,8 @@ use std::time::Duration;
 pub const NAME_BYTES: usize = 1024;
 /// Bytes of JSON in a value.
 pub const VALUE_BYTES: usize = 1 << 20;
+/// Bytes in a value filter.
+pub const FILTER_BYTES: usize = 4096;
 /// Tokens on a key or in a query.
 pub const TOKENS: usize = 32;
 /// Bytes in a token.

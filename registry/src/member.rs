@@ -16,6 +16,9 @@ use crate::{
     raft::Machine,
 };
 
+/// A few small commands can emit a great deal. Past this, the fold waits for the disk.
+const BURST_BYTES: u64 = 64 << 20;
+
 pub(crate) struct Member<P: Projection> {
     pub state: RwLock<State<P>>,
     pub history: Arc<History>,
@@ -28,8 +31,17 @@ impl<P: Projection> Member<P> {
         Self { state: RwLock::default(), history: history.into(), deadline: Default::default() }
     }
 
+    /// Folds at least one of `commands`, and stops early once they have emitted much.
     pub fn fold(&self, commands: impl IntoIterator<Item = Command<P::Fact>>) {
-        self.change(|state| commands.into_iter().for_each(|command| state.apply(command)));
+        self.change(|state| {
+            let start = state.store.journal.position.offset;
+            for command in commands {
+                state.apply(command);
+                if state.store.journal.position.offset - start > BURST_BYTES {
+                    break;
+                }
+            }
+        });
     }
 
     /// Events are published before anyone can see the state that they led to.
@@ -55,7 +67,14 @@ impl<P: Projection> Machine for Durable<P> {
     fn apply(&self, commands: &[Bytes]) -> io::Result<()> {
         // A command that cannot be read stops this server. Skipping it would fork the state.
         let decoded = commands.iter().map(|command| encoding::from_slice(command));
-        self.member.fold(decoded.collect::<io::Result<Vec<_>>>()?);
+        let mut decoded = decoded.collect::<io::Result<Vec<_>>>()?.into_iter();
+        while decoded.len() > 0 {
+            self.member.fold(&mut decoded);
+            if decoded.len() > 0 {
+                // The flush that is due anyway reports any failure.
+                self.archive.flush().ok();
+            }
+        }
         self.archive.note_backlog();
         Ok(())
     }
@@ -72,7 +91,7 @@ impl<P: Projection> Machine for Durable<P> {
     fn restore(&self, from: &mut dyn Read) -> io::Result<()> {
         let mut state: State<P> = encoding::read(from)?;
         state.thaw();
-        self.archive.check_reaches(state.store.seq())?;
+        self.archive.end_at(state.store.seq())?;
         self.member.change(|current| std::mem::swap(current, &mut state));
         Ok(())
     }

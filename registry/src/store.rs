@@ -114,13 +114,15 @@ impl Store {
                 let added = usize::from(self.triggers.get(&spec.name).is_none());
                 Invalid::at_most(limits::TRIGGERS, "triggers", self.triggers.count() + added)
             }
-            Write::RenewLease(_) | Write::RevokeLease(_) | Write::DeleteTrigger(_) => Ok(()),
+            Write::DeleteTrigger(name) => names::check_path("trigger name", name),
+            Write::RenewLease(_) | Write::RevokeLease(_) => Ok(()),
         }
     }
 
     /// Moves the clock on, never back, and ends the leases that are due.
     pub(crate) fn advance(&mut self, time: u64) {
         if time > self.journal.position.time {
+            self.triggers.rest(time - self.journal.position.time);
             self.journal.position.time = time;
             self.expire_leases();
             self.judge_touched();

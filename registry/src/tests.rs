@@ -22,6 +22,9 @@ enum Fact {
     Open(u64),
     Pass(u64, String),
     Close(u64),
+    /// Can be written, but not read.
+    #[serde(skip_deserializing)]
+    Unreadable(u64),
 }
 
 impl Projection for Jobs {
@@ -38,7 +41,7 @@ impl Projection for Jobs {
                 self.passed.insert((*job, gate.clone()));
                 ("gate.opened", *job, Some(gate.as_str()))
             }
-            Fact::Close(job) => {
+            Fact::Close(job) | Fact::Unreadable(job) => {
                 self.open.remove(job);
                 cx.drop_segment(&format!("job.{job}"));
                 ("job.closed", *job, None)

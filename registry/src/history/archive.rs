@@ -7,8 +7,8 @@
 //! ```
 //!
 //! Events are written in large batches, off the apply path: until a snapshot refers to them, the
-//! log can produce them again. Only committed events ever get here, so after a restart the files
-//! may be ahead of the state, and are never wrong.
+//! log can produce them again. Only committed events ever get here, so while the log is replayed
+//! the files may be ahead of the state, and are never wrong.
 
 use std::{
     fs,
@@ -102,8 +102,9 @@ impl Archive {
         Ok(writer.sync().inspect_err(|_| *slot = None)?)
     }
 
-    /// Fails unless the files reach `seq`, as they did when a snapshot of it was taken.
-    pub fn check_reaches(&self, seq: Seq) -> io::Result<()> {
+    /// Makes the files end where a snapshot does, which they must reach. The log gives what follows
+    /// again, unless the snapshot is a backup: then the future is another one.
+    pub fn end_at(&self, seq: Seq) -> io::Result<()> {
         let last = self.events.archived();
         if last < seq {
             return Err(io::Error::other(format!(
@@ -112,7 +113,8 @@ impl Archive {
                 self.dir.display()
             )));
         }
-        Ok(())
+        let jobs = self.jobs.lock();
+        self.write(|writer| Ok(writer.truncate(seq.max(jobs.carried.through).next().0)?))
     }
 
     /// Brings the index up to date.

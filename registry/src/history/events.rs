@@ -17,6 +17,9 @@ const CACHED_BYTES: u64 = 4 << 20;
 /// All that a registry without a disk keeps.
 const MEMORY_ONLY_BYTES: u64 = 32 << 20;
 
+/// The room that the journal keeps between batches.
+const PENDING_EVENTS: usize = 4096;
+
 /// Cheap to clone.
 #[derive(Clone, Default)]
 pub(crate) struct Events {
@@ -86,6 +89,7 @@ impl Events {
             tail.events.clear();
         }
         tail.events.extend(journal.pending.drain(..));
+        journal.pending.shrink_to(PENDING_EVENTS);
         tail.end = end;
         let is_surplus =
             |old: &mut Event| end.offset - old.offset > capacity && old.seq <= evictable;

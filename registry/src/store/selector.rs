@@ -55,7 +55,13 @@ impl Selector {
     /// Refuses a selector that is malformed or past a limit.
     pub fn check(&self) -> Result<(), Invalid> {
         Invalid::at_most(limits::NAME_BYTES, "bytes in a prefix", self.prefix.len())?;
+        self.value.as_ref().map_or(Ok(()), ValueFilter::check)?;
         check_tokens(&self.tokens)
+    }
+
+    /// Whether it may have to look at many more keys than it selects.
+    pub(super) fn is_filtered(&self) -> bool {
+        !self.tokens.is_empty() || self.value.is_some()
     }
 
     pub(crate) fn admits_tokens(&self, held: &Tokens) -> bool {
@@ -78,6 +84,8 @@ impl Selector {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct ValueFilter {
+    /// What is logged, so that every server parses just what the proposer did.
+    text: String,
     pointer: String,
     operator: Operator,
     operand: Value,
@@ -100,6 +108,10 @@ const OPERATORS: [Operator; 7] = {
 };
 
 impl ValueFilter {
+    pub(super) fn check(&self) -> Result<(), Invalid> {
+        Invalid::at_most(limits::FILTER_BYTES, "bytes in a value filter", self.text.len())
+    }
+
     pub(super) fn admits(&self, value: &Json) -> bool {
         let tree = value.tree();
         let part = tree.as_ref().and_then(|tree| tree.pointer(&self.pointer));
@@ -142,7 +154,7 @@ impl FromStr for ValueFilter {
             Err(_) if is_pointer && operand.starts_with(char::is_alphanumeric) => operand.into(),
             _ => return Err(malformed()),
         };
-        Ok(Self { pointer: pointer.into(), operator, operand })
+        Ok(Self { text: text.into(), pointer: pointer.into(), operator, operand })
     }
 }
 
@@ -156,13 +168,13 @@ impl TryFrom<String> for ValueFilter {
 
 impl fmt::Display for ValueFilter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}{}", self.pointer, self.operator.0, self.operand)
+        self.text.fmt(f)
     }
 }
 
 impl From<ValueFilter> for String {
     fn from(filter: ValueFilter) -> Self {
-        filter.to_string()
+        filter.text
     }
 }
 
@@ -180,6 +192,7 @@ mod tests {
             ("/state = ready", r#"{"state":"ready"}"#, true),
             ("/state!=ready", r#"{"state":7}"#, true),
             ("/state!=ready", "{}", false),
+            (r#"!={"a":1,"$serde_json::private::RawValue":2}"#, "1", true),
             ("/a/1==[1, 2]", r#"{"a":[0,[1,2]]}"#, true),
         ] {
             let parsed: ValueFilter = filter.parse().unwrap();

@@ -25,6 +25,8 @@ use crate::{Entry, Invalid, Key, Keys, Rejection, Selector, Seq, limits};
 // these are part of what a log means.
 const CARRIED_BYTES: usize = 4 << 20;
 const ALL_CARRIED_BYTES: usize = 256 << 20;
+/// Firings may carry `ALL_CARRIED_BYTES` in a burst, and this much a millisecond in the long run.
+const CARRIED_BYTES_PER_MS: usize = 16 << 10;
 
 /// What a trigger waits for, and what it carries.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -175,6 +177,9 @@ pub struct Triggers {
     watchers: OrdMap<Subject, OrdSet<String>>,
     /// The sum of [`Trigger::carried_bytes`].
     carried: usize,
+    /// What firings have carried lately. It drains as the log's time passes.
+    #[serde(default)]
+    burst: usize,
     /// The keys that the current write has changed.
     #[serde(skip)]
     touched: BTreeSet<Key>,
@@ -195,6 +200,11 @@ impl Triggers {
     pub fn after(&self, name: &str) -> impl Iterator<Item = &Trigger> {
         let bounds = (Bound::Excluded(name.to_owned()), Bound::Unbounded);
         self.by_name.range(bounds).map(|(_, trigger)| trigger)
+    }
+
+    pub(super) fn rest(&mut self, millis: u64) {
+        self.burst =
+            self.burst.saturating_sub(CARRIED_BYTES_PER_MS.saturating_mul(millis as usize));
     }
 
     pub(super) fn touch(&mut self, key: &Key) {
@@ -310,13 +320,15 @@ impl Store {
         let armed = spec.repeat && matches!(spec.when, When::Gate { .. });
         let after = Trigger { spec, armed, fired: Some(firing) };
         self.triggers.carried += after.carried_bytes();
+        self.triggers.burst += after.carried_bytes();
         self.triggers.by_name.insert(name.into(), after);
     }
 
     /// The entries under `prefix` that there is room for, and whether some were left out.
     fn attached(&self, prefix: Option<&str>) -> (Vec<Arc<Entry>>, bool) {
         let Some(selector) = prefix.map(Selector::prefix) else { return (Vec::new(), false) };
-        let room = ALL_CARRIED_BYTES.saturating_sub(self.triggers.carried).min(CARRIED_BYTES);
+        let taken = self.triggers.carried.max(self.triggers.burst);
+        let room = ALL_CARRIED_BYTES.saturating_sub(taken).min(CARRIED_BYTES);
         let mut bytes = 0;
         let fitting = self.keys.select(&selector, None).take_while(|entry| {
             bytes += entry.bytes();

@@ -103,7 +103,15 @@ impl Txn {
     pub(super) fn check(&self, stored: usize) -> Result<(), Invalid> {
         let steps = self.conditions.len() + self.operations.len();
         Invalid::at_most(limits::STEPS, "conditions and operations", steps)?;
-        self.conditions.iter().try_for_each(|condition| condition.key.check())?;
+        for Condition { key, value, .. } in &self.conditions {
+            key.check()?;
+            value.as_ref().map_or(Ok(()), ValueFilter::check)?;
+        }
+        // Each of these scans its whole prefix while every server's fold waits.
+        let scans = self.operations.iter().filter(
+            |operation| matches!(operation, Operation::DeleteMatching(it) if it.is_filtered()),
+        );
+        Invalid::at_most(1, "deletions by tokens or value in a transaction", scans.count())?;
         let mut added = 0;
         for operation in &self.operations {
             match operation {

@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::{Fact, Jobs, put};
 use crate::{
-    Error, Event, Filter, Retention, Seq, Subscription, encoding,
+    Error, Event, Filter, Retention, Seq, Subscription, TriggerSpec, When, Write, encoding,
     fold::{Action, Command},
     history::{Archive, History},
     member::{Durable, Member},
@@ -172,4 +172,48 @@ fn a_snapshot_is_refused_if_the_history_before_it_is_missing() {
     server.apply(&busy_log(2)).unwrap();
     let refusal = open(&dir.path().join("empty")).restore(&mut &snapshot(&server)[..]).unwrap_err();
     assert!(refusal.to_string().contains("the snapshot needs it up to 5"), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_backup_taken_under_load_brings_no_event_from_after_its_state() {
+    let dir = tempfile::tempdir().unwrap();
+    let (old, log) = (open(&dir.path().join("old")), busy_log(3));
+    old.apply(&log[..5]).unwrap();
+    let (snapshot, mut history) = (snapshot(&old), Vec::new());
+    old.apply(&log[5..]).unwrap();
+    old.export_history(&mut history).unwrap();
+
+    let new = open(&dir.path().join("new"));
+    new.import_history(&mut &history[..]).unwrap();
+    new.restore(&mut &snapshot[..]).unwrap();
+    new.apply(&[fact(Fact::Open(9))]).unwrap();
+    let snapshot = self::snapshot(&new);
+
+    let restarted = open(&dir.path().join("new"));
+    restarted.restore(&mut &snapshot[..]).unwrap();
+    assert_eq!(seqs(restarted.archive.events_of(9)), [6]);
+    assert!(restarted.archive.events_of(3).unwrap().is_empty());
+}
+
+#[test]
+fn a_storm_of_firings_is_cut_short_and_does_not_pile_up_in_memory() {
+    let dir = tempfile::tempdir().unwrap();
+    let server = open(dir.path());
+    let write = |write| command(0, Action::Write(write, None, 0));
+    let when = When::Gate { gate: "g".into(), job: None };
+    let spec = TriggerSpec { name: "t".into(), when, repeat: true, attach: Some("a/".into()) };
+    server
+        .apply(&[write(put("a/k", &"x".repeat(1_000_000))), write(Write::DefineTrigger(spec))])
+        .unwrap();
+    let pass = |time| command(time, Action::Fact(Fact::Pass(1, "g".into())));
+    let is_truncated = || {
+        let state = server.member.state.read();
+        state.store.triggers().get("t").unwrap().fired.as_ref().unwrap().truncated
+    };
+
+    server.apply(&(0..1000).map(|_| pass(0)).collect::<Vec<_>>()).unwrap();
+    let events = server.archive.events();
+    assert!(is_truncated() && events.end().offset < 260 << 20 && events.backlog_bytes() < 66 << 20);
+    server.apply(&[pass(1000)]).unwrap();
+    assert!(!is_truncated());
 }

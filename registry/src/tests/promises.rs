@@ -5,8 +5,10 @@ use uuid::Uuid;
 
 use super::{Fact, Jobs, key, put};
 use crate::{
-    Caller, Error, Filter, Invalid, Json, LeaseId, Operation, Registry, Rejection, Selector, Seq,
-    Subscription, TriggerSpec, Txn, When, Write, Written, limits,
+    Caller, Error, Filter, Invalid, Json, LeaseId, Operation, Registry, Rejection, Retention,
+    Selector, Seq, ServerId, Subscription, TriggerSpec, Txn, When, Write, Written, limits,
+    net::{Dialer, Token},
+    raft,
 };
 
 async fn write(registry: &Registry<Jobs>, write: Write) -> Result<Written, Error> {
@@ -157,7 +159,14 @@ async fn input_past_a_limit_is_refused_before_it_is_logged() {
     };
     let tokens = (0..=limits::TOKENS).map(|n| n.to_string()).collect();
     let labelled = Operation::Put { key: key("a/k"), value: 1.into(), tokens, lease: None };
+    let scan = |test: &str| {
+        let value = Some(test.parse().unwrap());
+        Operation::DeleteMatching(Selector { value, ..Selector::prefix("a/") })
+    };
     for large in [
+        Write::Txn(Txn { operations: vec![scan("=1"); 2], ..Txn::default() }),
+        Write::Txn(scan(&format!("={}", "x".repeat(limits::FILTER_BYTES))).into()),
+        Write::DeleteTrigger("n".repeat(limits::NAME_BYTES + 1)),
         txn(text(limits::VALUE_BYTES + 1), 1),
         txn(text(limits::VALUE_BYTES), 5),
         txn(text(2), limits::STEPS + 1),
@@ -187,4 +196,19 @@ async fn a_trigger_says_when_its_values_did_not_all_fit() {
 
     let firing = registry.store(|store| store.triggers().get("large")?.fired.clone()).unwrap();
     assert_eq!((firing.values.len(), firing.truncated), (4, true));
+}
+
+#[tokio::test]
+async fn a_fact_that_could_not_be_read_back_never_reaches_the_log() {
+    let dir = tempfile::tempdir().unwrap();
+    // A lone member dials nobody.
+    let alone = [(ServerId(1), "http://127.0.0.1:1".parse().unwrap())].into();
+    let config = raft::Config::new(ServerId(1), dir.path(), Dialer::new(Token::generate()), alone);
+    let registry = Registry::<Jobs>::open(config, Retention::default()).await.unwrap();
+
+    let refused = registry.propose(Uuid::new_v4(), Fact::Unreadable(1)).await;
+
+    assert!(matches!(refused, Err(Error::Invalid(Invalid::Unreadable(_)))), "{refused:?}");
+    assert_eq!(propose(&registry, Fact::Open(1)).await, Seq(1));
+    registry.replica().unwrap().shutdown().await;
 }
