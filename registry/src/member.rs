@@ -80,8 +80,10 @@ impl<P: Projection> Machine for Durable<P> {
     }
 
     fn snapshot(&self) -> Box<dyn FnOnce(&mut dyn Write) -> io::Result<()> + Send> {
+        let under_way = self.archive.snapshots.clone();
         let (state, archive) = (self.member.state.read().frozen(), self.archive.clone());
         Box::new(move |to| {
+            let _until_written = under_way;
             // The log that could produce these events again will go once the snapshot stands.
             archive.flush()?;
             encoding::write(to, &state)

@@ -14,6 +14,7 @@ use std::{
     fs,
     io::{self, Read, Write},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use bytes::Bytes;
@@ -38,6 +39,9 @@ pub(crate) struct Archive {
     jobs: Mutex<Jobs>,
     /// Held shared by an export, whose files must stay.
     exports: RwLock<()>,
+    /// Cloned for as long as a snapshot is being written. A backup's history follows its state,
+    /// and retention must not overtake that state meanwhile.
+    pub snapshots: Arc<()>,
     /// Signalled when a batch is worth writing.
     pub flush_due: Notify,
 }
@@ -67,6 +71,7 @@ impl Archive {
             writer: Mutex::new(Some(writer)),
             jobs: Mutex::new(Jobs { carried, saved, index: None }),
             exports: RwLock::new(()),
+            snapshots: Arc::default(),
             flush_due: Notify::new(),
         })
     }
@@ -203,7 +208,7 @@ impl Archive {
     /// Takes one step towards `target`, if any is left. Queries get their turn between steps.
     fn carry(&self, target: Seq) -> Result<bool, Error> {
         let Jobs { carried, index, .. } = &mut *self.jobs.lock();
-        if carried.through >= target {
+        if carried.through >= target || Arc::strong_count(&self.snapshots) > 1 {
             return Ok(false);
         }
         let batch = self.events.read(carried.through, target)?;

@@ -179,8 +179,10 @@ async fn a_backup_taken_under_load_brings_no_event_from_after_its_state() {
     let dir = tempfile::tempdir().unwrap();
     let (old, log) = (open(&dir.path().join("old")), busy_log(3));
     old.apply(&log[..5]).unwrap();
-    let (snapshot, mut history) = (snapshot(&old), Vec::new());
+    let (write_state, mut snapshot, mut history) = (old.snapshot(), Vec::new(), Vec::new());
     old.apply(&log[5..]).unwrap();
+    discard(&old, Seq(8));
+    write_state(&mut snapshot).unwrap();
     old.export_history(&mut history).unwrap();
 
     let new = open(&dir.path().join("new"));
