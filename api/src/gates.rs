@@ -6,6 +6,7 @@ use axum::{
     extract::State,
     response::{IntoResponse, Response},
 };
+use forte_launcher::Request;
 use forte_registry::Seq;
 use forte_statemachine::{
     Arrival, Command, GateName, GateState, Job, JobId, Rank, RankSet, Round, Span, Time,
@@ -172,9 +173,11 @@ async fn arrive(
 ) -> Result<Response, ApiError> {
     api.authorize(&writer.principal, id).await?;
     // A job's ranks share one token, and may well choose the same key.
-    let request = Uuid::new_v5(&writer.request, &rank.0.to_be_bytes());
-    let arrival =
-        Arrival { gate: gate.clone(), rank, attempt: writer.attempt_of(id), timeout, data };
+    let request = Request {
+        id: Uuid::new_v5(&writer.request, &rank.0.to_be_bytes()),
+        principal: writer.principal,
+    };
+    let arrival = Arrival { gate: gate.clone(), rank, timeout, data };
     let forte_launcher::Passage { size, round, .. } =
         api.long_wait(api.runtime.arrive(request, id, arrival)).await?;
     let was_held = round.failure.as_ref().is_some_and(|failure| failure.missing.is_empty());

@@ -10,7 +10,7 @@ mod trace;
 use std::{collections::BTreeSet, sync::Arc, time::SystemTime};
 
 use axum::extract::State;
-use forte_launcher::Principal;
+use forte_launcher::{Principal, Request};
 use forte_registry::Seq;
 use forte_statemachine::{
     Exit, Failure, GateName, Job, JobId, JobSpec, RankSet, Signal, Step, Summary, Time,
@@ -181,7 +181,7 @@ async fn submit_job(
     if let Principal::Rank(run) = &principal {
         api.authorize(&principal, *spec.parent.get_or_insert(run.job)).await?;
     }
-    let id = api.runtime.submit(request, spec).await?;
+    let id = api.runtime.submit(Request { id: request, principal }, spec).await?;
     let view = api.runtime.job(id, JobView::of).await?;
     Ok((StatusCode::CREATED, [(header::LOCATION, format!("/v1/jobs/{id}"))], Json(view)))
 }

@@ -144,7 +144,7 @@ impl Port {
             Ok(Incoming::Http(stream)) => {
                 self.connections.track_future(self.speak_http(stream)).await;
             }
-            Ok(Incoming::Agent(channel)) => runtime.accept_agent(channel.into()),
+            Ok(Incoming::Agent(channel)) => runtime.accept_remote_agent(channel),
             Ok(Incoming::Peer(channel)) => {
                 if let Some(replica) = runtime.registry().replica() {
                     replica.serve(channel).await;

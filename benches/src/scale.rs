@@ -33,7 +33,7 @@ impl<'a> Site<'a> {
         let site = Self { _fleet: fleet, cluster, client, runtime, nodes };
         site.run(async {
             while site.nodes_up().await? < nodes {
-                sleep(Duration::from_millis(300)).await;
+                sleep(Duration::from_secs(1)).await;
             }
             Ok(())
         })?;

@@ -31,8 +31,8 @@ pub(crate) use self::{agents::Agents, schedule::admit, session::serve_agent};
 use self::{inbox::Inbox, liveness::Liveness};
 use crate::{Runtime, pmi};
 
-/// The most facts of one kind in one entry.
-const BATCH: usize = 1024;
+/// The most facts of one kind in one entry. Queries wait while an entry is folded.
+const BATCH: usize = 128;
 /// The pause after a failed proposal, such as on a full disk.
 const RETRY: Duration = Duration::from_millis(50);
 
@@ -131,11 +131,11 @@ async fn propose(runtime: &Runtime, term: &Term) {
         let (state, now) = (runtime.view(State::clone), Time::from(SystemTime::now()));
         let mut facts = Vec::new();
         if schedule.is_stale(&state, now) {
-            let front = state.urgent().chain(state.queue()).take(schedule::LOOKAHEAD);
-            let is_long = { front }.any(|job| is_long_to_place(&state, &job.spec));
+            let mut front = state.urgent().chain(state.queue()).take(16);
+            let is_long = front.any(|job| is_long_to_place(&state, &job.spec));
             let (state, nodes_return) = (state.clone(), runtime.config().nodes_return);
-            (schedule, facts) =
-                compute(is_long, move || schedule::plan(&state, now, nodes_return)).await;
+            let pass = move || (schedule.plan(&state, now, nodes_return), schedule);
+            (facts, schedule) = compute(is_long, pass).await;
         }
         facts.extend(schedule::overdue(&state, now).take(BATCH));
         let wake_at = state.deadlines().map(|(at, _)| at).take(1).chain(schedule.retry_at).min();

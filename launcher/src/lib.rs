@@ -25,5 +25,5 @@ pub mod starters;
 pub use self::{
     error::Error,
     projection::Jobs,
-    runtime::{Config, Passage, Principal, Runtime, reader_token},
+    runtime::{Config, Passage, Principal, Request, Runtime, reader_token},
 };

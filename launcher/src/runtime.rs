@@ -11,14 +11,14 @@ use std::{sync::Arc, time::Duration};
 
 use forte_registry::{
     Registry,
-    net::Token,
+    net::{Channel, Token},
     raft::{Member, Replica},
 };
 use forte_statemachine::{
     Accepted, Arrival, Attempt, Command, Fact, Job, JobId, NodeCommand, NodeName, Rejection, Round,
     State,
 };
-use tokio::sync::watch;
+use tokio::{runtime::Handle, sync::watch};
 use uuid::Uuid;
 
 pub use self::access::{Principal, reader_token};
@@ -61,6 +61,23 @@ struct Shared {
     term: watch::Sender<Option<Arc<Term>>>,
 }
 
+/// What goes with a write.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// The same for every retry of one write.
+    pub id: Uuid,
+    /// Who asks. The fold refuses a rank's write once its attempt is over, even if its token was
+    /// good a moment ago.
+    pub principal: Principal,
+}
+
+impl Request {
+    /// A write of the owner's that will not be retried.
+    pub fn once() -> Self {
+        Self { id: Uuid::new_v4(), principal: Principal::Owner }
+    }
+}
+
 /// How a round of a user's gate ended.
 #[derive(Clone, Debug)]
 pub struct Passage {
@@ -91,25 +108,37 @@ impl Runtime {
         tokio::spawn(head::serve_agent(self.clone(), link));
     }
 
+    /// Serves an agent that has connected over the network.
+    pub fn accept_remote_agent(&self, channel: Channel) {
+        let _thread = self.agents().thread_for_next().map(Handle::enter);
+        self.accept_agent(channel.into());
+    }
+
     /// Orders something of a job.
-    pub async fn command(&self, request: Uuid, job: JobId, command: Command) -> Result<(), Error> {
+    pub async fn command(
+        &self,
+        request: Request,
+        job: JobId,
+        command: Command,
+    ) -> Result<(), Error> {
         self.propose(request, Fact::Commanded(job, command)).await.map(drop)
     }
 
     /// Orders something of a node.
     pub async fn node_command(
         &self,
-        request: Uuid,
+        id: Uuid,
         node: NodeName,
         command: NodeCommand,
     ) -> Result<(), Error> {
+        let request = Request { id, principal: Principal::Owner };
         self.propose(request, Fact::NodeCommanded(node, command)).await.map(drop)
     }
 
     /// Enters a rank at a user's gate, and answers when its round opens or fails.
     pub async fn arrive(
         &self,
-        request: Uuid,
+        request: Request,
         job: JobId,
         arrival: Arrival,
     ) -> Result<Passage, Error> {
@@ -213,8 +242,12 @@ impl Runtime {
         }
     }
 
-    async fn propose(&self, request: Uuid, fact: Fact) -> Result<Accepted, Error> {
-        Ok(self.registry().propose(request, vec![fact]).await??)
+    async fn propose(&self, request: Request, fact: Fact) -> Result<Accepted, Error> {
+        let fact = match request.principal {
+            Principal::Rank(run) => Fact::ByRank(run, fact.into()),
+            Principal::Owner | Principal::Reader => fact,
+        };
+        Ok(self.registry().propose(request.id, vec![fact]).await??)
     }
 
     pub(crate) fn config(&self) -> &Config {

@@ -7,7 +7,7 @@ use std::{future::pending, net::Ipv4Addr, process::ExitCode, time::Duration};
 
 use forte_api::{Client, JobView};
 use forte_launcher::{
-    Config, Runtime,
+    Config, Request, Runtime,
     node::{self, Agent, Jobs, Nursery},
     output::{self, Batch, Query},
     preload::Shelf,
@@ -21,7 +21,6 @@ use forte_registry::{
 use forte_statemachine::{Command, JobId, JobSpec};
 use futures_util::{Stream, TryStreamExt, future::join_all};
 use tokio::net::TcpListener;
-use uuid::Uuid;
 
 use super::away::Away;
 use crate::{
@@ -115,12 +114,12 @@ impl Host for Standalone {
     const OUTLIVES_CLIENT: bool = false;
 
     async fn submit(&self, spec: JobSpec) -> Result<JobId> {
-        Ok(self.runtime.submit(Uuid::new_v4(), spec).await?)
+        Ok(self.runtime.submit(Request::once(), spec).await?)
     }
 
     async fn command(&self, job: JobId, command: Command) -> Result<()> {
         let stops_this_process = command == Command::Suspend;
-        self.runtime.command(Uuid::new_v4(), job, command).await?;
+        self.runtime.command(Request::once(), job, command).await?;
         if stops_this_process {
             // Head and agent are about to stop too, and must pass the order on first. Each pause
             // gives every task a turn, however busy the machine is.

@@ -21,6 +21,8 @@ pub enum Fact {
     Commanded(JobId, Command),
     /// A rank waits at a user's gate.
     Arrived(JobId, Arrival),
+    /// One of the above, said by a rank. It counts only while that rank's attempt lasts.
+    ByRank(RunId, Box<Fact>),
     /// The head has placed a job. `basis` is [`State::allocations`](crate::State::allocations) as
     /// it saw them, so that a deposed head cannot hand out the same slots again.
     Placed { run: RunId, basis: u64, placement: Arc<Placement> },
@@ -64,8 +66,8 @@ pub enum Command {
     Advance(Step),
     /// Let a held gate open.
     Release(GateName),
-    /// Record where the next attempt should resume. A rank names its own attempt.
-    Checkpoint { attempt: Option<Attempt>, reference: String },
+    /// Record where the next attempt should resume.
+    Checkpoint { reference: String },
 }
 
 /// One rank's arrival at a user's gate.
@@ -75,8 +77,6 @@ pub struct Arrival {
     pub gate: GateName,
     /// The rank.
     pub rank: Rank,
-    /// The attempt that the rank belongs to; without it, the current one.
-    pub attempt: Option<Attempt>,
     /// Fail the round if it has not opened by then.
     pub timeout: Option<Span>,
     /// What to hand every rank when it opens; null for nothing.

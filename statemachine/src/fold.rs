@@ -30,7 +30,7 @@ pub(crate) struct Fold<'a> {
 /// A job's claims on nodes.
 pub(crate) struct Footprint {
     pub holdings: Vec<NodeShare>,
-    pub nodes: Vec<NodeName>,
+    pub nodes: BTreeSet<NodeName>,
 }
 
 impl Footprint {

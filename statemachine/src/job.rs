@@ -21,8 +21,8 @@ pub use self::{
 };
 use crate::{
     Attempt, Cause, Directive, Exit, Exited, Failure, GateName, GateState, Gates, Incarnation,
-    JobId, JobSpec, NodeName, Rank, RankRecovery, RankSet, RunId, Signal, Signalled, Span, Step,
-    Stop, Time,
+    JobId, JobSpec, NodeName, Rank, RankRecovery, RankSet, Rejection, RunId, Signal, Signalled,
+    Span, Step, Stop, Time,
     placement::{NodeShare, Placement},
 };
 
@@ -146,6 +146,11 @@ impl Job {
     /// The id of the current attempt.
     pub fn run_id(&self) -> RunId {
         RunId { job: self.id, attempt: self.attempt }
+    }
+
+    pub(crate) fn require_attempt(&self, attempt: Attempt) -> Result<(), Rejection> {
+        let stale = Rejection::StaleAttempt { stale: attempt, current: self.attempt };
+        if attempt == self.attempt { Ok(()) } else { Err(stale) }
     }
 
     /// The number of ranks; 0 until it is placed.

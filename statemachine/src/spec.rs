@@ -267,6 +267,13 @@ impl JobSpec {
         moves.then_some(self.recovery.lease)
     }
 
+    /// This spec as nodes need it.
+    pub(crate) fn without_plan(mut self) -> Self {
+        self.plan = Plan::default();
+        self.apps.iter_mut().for_each(|app| app.plan = AppPlan::default());
+        self
+    }
+
     /// This spec as events and replies may show it.
     pub(crate) fn without_secrets(&self) -> Self {
         let mut public = self.clone();

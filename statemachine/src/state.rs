@@ -47,6 +47,7 @@ pub struct State {
     revision: u64,
     /// Counts the changes after which a job that did not fit might.
     openings: u64,
+    node_changes: u64,
 }
 
 impl State {
@@ -61,6 +62,10 @@ impl State {
         match fact {
             Fact::Submitted { spec, uuid } => return tx.submit(spec, uuid).map(Accepted::Job),
             Fact::Arrived(job, arrival) => return tx.fold(job, |fold| fold.arrive(arrival)),
+            Fact::ByRank(run, fact) => {
+                self.live(run.job)?.require_attempt(run.attempt)?;
+                return self.apply(now, *fact, effects);
+            }
             Fact::Commanded(job, command) => tx.fold(job, |fold| fold.command(command))?,
             Fact::Placed { run, basis, placement } => {
                 tx.state.require_usable(basis, placement.shares.iter().map(|share| &share.node))?;
@@ -113,7 +118,8 @@ impl State {
         self.jobs.range(..before.unwrap_or(JobId(u64::MAX))).map(|(_, job)| &**job)
     }
 
-    /// A live job's spec as submitted, with its environment. For its nodes' eyes only.
+    /// A live job's spec for its nodes' eyes only: with the environment, and without the plan,
+    /// which may list every host.
     pub fn secret_spec(&self, id: JobId) -> Option<&Arc<JobSpec>> {
         self.secrets.get(&id)
     }
@@ -174,6 +180,11 @@ impl State {
     /// Changes whenever placing is worth another try.
     pub fn openings(&self) -> u64 {
         self.openings
+    }
+
+    /// Changes whenever a node joins, is lost, or is drained, resumed or removed.
+    pub fn node_changes(&self) -> u64 {
+        self.node_changes
     }
 
     /// The nodes whose orders have changed after `revision`, each with its own revision, in order.

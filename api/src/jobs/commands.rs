@@ -1,8 +1,8 @@
 //! Orders to a job. Each answers with the job as it stands afterwards.
 
 use axum::extract::State;
-use forte_launcher::Principal;
-use forte_statemachine::{Attempt, Command, JobId, RankSet, Signal, Step};
+use forte_launcher::Request;
+use forte_statemachine::{Command, JobId, RankSet, Signal, Step};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
@@ -66,19 +66,8 @@ impl Api {
         command: Command,
     ) -> Result<Json<JobView>, ApiError> {
         self.authorize(&principal, id).await?;
-        self.runtime.command(request, id, command).await?;
+        self.runtime.command(Request { id: request, principal }, id, command).await?;
         Ok(Json(self.runtime.job(id, JobView::of).await?))
-    }
-}
-
-impl Writer {
-    /// The attempt of job `id` that the caller belongs to. The fold refuses its write once that
-    /// attempt is over, even if its token was good a moment ago.
-    pub fn attempt_of(&self, id: JobId) -> Option<Attempt> {
-        match self.principal {
-            Principal::Rank(run) if run.job == id => Some(run.attempt),
-            _ => None,
-        }
     }
 }
 
@@ -159,8 +148,7 @@ async fn record_checkpoint(
     Path(id): Path<JobId>,
     Json(Checkpoint { reference }): Json<Checkpoint>,
 ) -> Result<Json<JobView>, ApiError> {
-    let attempt = writer.attempt_of(id);
-    api.command(writer, id, Command::Checkpoint { attempt, reference }).await
+    api.command(writer, id, Command::Checkpoint { reference }).await
 }
 
 fn order(id: JobId, verb: &str) -> Call {

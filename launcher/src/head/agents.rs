@@ -3,14 +3,18 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
+    thread,
 };
 
 use forte_statemachine::{Node, NodeName, Registration};
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::{
+    runtime::{Builder, Handle},
+    sync::{Notify, mpsc, oneshot},
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -21,12 +25,38 @@ use crate::{
 /// An agent that falls this many posted messages behind loses its link, and starts afresh.
 const MAX_POSTED: usize = 65_536;
 
+/// How many agents the server's own thread serves.
+const CROWD: usize = 64;
+
 #[derive(Default)]
-pub(crate) struct Agents(RwLock<BTreeMap<NodeName, Arc<Session>>>);
+pub(crate) struct Agents {
+    sessions: RwLock<BTreeMap<NodeName, Arc<Session>>>,
+    crowd: OnceLock<Option<Handle>>,
+}
 
 impl Agents {
+    /// The thread that should serve one more agent, if not the caller's.
+    ///
+    /// A few agents are quickest on the server's own thread. Thousands that all speak at once would
+    /// queue ahead of Raft's heartbeats there, and cost the leader its term.
+    pub fn thread_for_next(&self) -> Option<&Handle> {
+        if self.sessions.read().len() < CROWD {
+            return None;
+        }
+        let start = || {
+            let runtime = Builder::new_current_thread().enable_time().build().ok()?;
+            let (handle, thread) =
+                (runtime.handle().clone(), thread::Builder::new().name("agents".into()));
+            thread
+                .spawn(move || runtime.block_on(std::future::pending::<()>()))
+                .ok()
+                .map(|_| handle)
+        };
+        self.crowd.get_or_init(start).as_ref()
+    }
+
     pub fn get(&self, node: &NodeName) -> Option<Arc<Session>> {
-        self.0.read().get(node).cloned()
+        self.sessions.read().get(node).cloned()
     }
 
     /// Whether a node's own agent has spoken since this was last asked.
@@ -38,12 +68,13 @@ impl Agents {
 
     /// Makes this the node's session, and closes any other.
     pub(super) fn insert(&self, session: &Arc<Session>) {
-        let replaced = self.0.write().insert(session.agent.spec.name.clone(), session.clone());
+        let replaced =
+            self.sessions.write().insert(session.agent.spec.name.clone(), session.clone());
         replaced.inspect(|replaced| replaced.closed.cancel());
     }
 
     pub(super) fn remove(&self, session: &Arc<Session>) {
-        let (name, mut sessions) = (&session.agent.spec.name, self.0.write());
+        let (name, mut sessions) = (&session.agent.spec.name, self.sessions.write());
         if sessions.get(name).is_some_and(|current| Arc::ptr_eq(current, session)) {
             sessions.remove(name);
         }

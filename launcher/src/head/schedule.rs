@@ -3,30 +3,87 @@
 //! Jobs go in order of submission, and one that waits for other jobs' slots holds up all behind
 //! it, so that a large job is never starved. One that waits for a missing node holds up nobody.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, mem, sync::Arc};
 
 use forte_statemachine::{
-    Fact, Job, JobSpec, NodeState, Rank, State, Time,
+    Fact, Job, JobId, JobSpec, NodeState, Rank, Span, State, Time,
     placement::{self, Placement, PlacementError},
 };
 
 use super::ledger::{Ledger, idle_unless};
 
-/// How many jobs one pass looks at. It is run again after any progress.
-pub const LOOKAHEAD: usize = 256;
+/// One pass stops after this many facts, and the next goes on.
+const FACTS_PER_PASS: usize = 256;
+/// How long a child waits for room. Its parent is blocked meanwhile, and may itself be what the
+/// jobs in the way are waiting for.
+const CHILD_PATIENCE: Span = Span::from_secs(10);
 
-/// When the last pass is out of date.
+/// What one pass leaves for the next.
 #[derive(Default)]
 pub struct Schedule {
     openings: Option<u64>,
-    /// When a job's back-off ends.
+    /// When a job's back-off, or a child's patience, ends.
     pub retry_at: Option<Time>,
+    /// The jobs that are not worth trying until `node_changes` moves on.
+    awaiting_nodes: BTreeSet<JobId>,
+    node_changes: u64,
 }
 
 impl Schedule {
     pub fn is_stale(&self, state: &State, now: Time) -> bool {
         self.openings != Some(state.openings()) || self.retry_at.is_some_and(|at| at <= now)
     }
+
+    fn retry_by(&mut self, time: Time) {
+        self.retry_at = self.retry_at.into_iter().chain([time]).min();
+    }
+
+    /// One pass over the waiting jobs. Unless `nodes_return`, none waits for a lost node.
+    pub fn plan(&mut self, state: &State, now: Time, nodes_return: bool) -> Vec<Fact> {
+        (self.openings, self.retry_at) = (Some(state.openings()), None);
+        let earlier = mem::take(&mut self.awaiting_nodes);
+        let same_nodes =
+            mem::replace(&mut self.node_changes, state.node_changes()) == state.node_changes();
+        let mut jobs = state.urgent().chain(state.queue()).peekable();
+        if jobs.peek().is_none() {
+            return Vec::new();
+        }
+        let (ledger, basis) = (Ledger::current(state), state.allocations());
+        let mut pass = Pass { state, now, nodes_return, ledger, basis, facts: Vec::new() };
+        for job in jobs {
+            let wait = if !job.is_queued() {
+                job.run.homeless.iter().for_each(|rank| pass.relocate(job, rank));
+                None
+            } else if job.run.not_before > now {
+                Some(Wait::Until(job.run.not_before))
+            } else if same_nodes && earlier.contains(&job.id) {
+                Some(Wait::ForNodes)
+            } else {
+                pass.place(job)
+            };
+            match wait {
+                Some(Wait::ForNodes) => _ = self.awaiting_nodes.insert(job.id),
+                Some(Wait::Until(time)) => self.retry_by(time),
+                Some(Wait::ForJobs) | None => {}
+            }
+            if matches!(wait, Some(Wait::ForJobs | Wait::Until(_))) && !job.is_urgent() {
+                break;
+            }
+            if pass.facts.len() >= FACTS_PER_PASS {
+                self.openings = None;
+                break;
+            }
+        }
+        pass.facts
+    }
+}
+
+/// Why a job stays in the queue.
+#[derive(Clone, Copy)]
+enum Wait {
+    ForJobs,
+    ForNodes,
+    Until(Time),
 }
 
 /// The deadlines that have passed.
@@ -48,35 +105,9 @@ fn awaits_a_new_node(error: &PlacementError, state: &State) -> bool {
     matches!(error, PlacementError::UnknownHost(_)) || state.nodes().next().is_none()
 }
 
-/// One pass over the waiting jobs. Unless `nodes_return`, none waits for a lost node.
-pub fn plan(state: &State, now: Time, nodes_return: bool) -> (Schedule, Vec<Fact>) {
-    let mut schedule = Schedule { openings: Some(state.openings()), retry_at: None };
-    let mut jobs = state.urgent().chain(state.queue()).take(LOOKAHEAD).peekable();
-    if jobs.peek().is_none() {
-        return (schedule, Vec::new());
-    }
-    let ledger = Ledger::current(state);
-    let mut pass =
-        Pass { state, nodes_return, ledger, basis: state.allocations(), facts: Vec::new() };
-    for job in jobs {
-        let holds_up_the_queue = if !job.is_queued() {
-            job.run.homeless.iter().for_each(|rank| pass.relocate(job, rank));
-            false
-        } else if job.run.not_before > now {
-            schedule.retry_at = schedule.retry_at.into_iter().chain([job.run.not_before]).min();
-            true
-        } else {
-            pass.place(job)
-        };
-        if holds_up_the_queue && !job.is_urgent() {
-            break;
-        }
-    }
-    (schedule, pass.facts)
-}
-
 struct Pass<'a> {
     state: &'a State,
+    now: Time,
     nodes_return: bool,
     /// Real usage, with this pass's placements added.
     ledger: Ledger<'a>,
@@ -85,40 +116,46 @@ struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    /// Places a job, or says why not. Returns whether it waits for other jobs to end.
-    fn place(&mut self, job: &Job) -> bool {
+    /// Places a job, or says why not.
+    fn place(&mut self, job: &Job) -> Option<Wait> {
         let (run, state) = (job.run_id(), self.state);
         let placed = match job.spec.beside {
             true => self.fit(job, &Ledger::new(state, |node| idle_unless(node.lost))),
             false => self.fit(job, &self.ledger),
         };
-        if let Ok(placement) = placed {
-            if !job.spec.beside {
-                placement.shares.iter().for_each(|share| self.ledger.take(share));
+        let no_room = match placed {
+            Ok(placement) => {
+                if !job.spec.beside {
+                    placement.shares.iter().for_each(|share| self.ledger.take(share));
+                }
+                let (basis, placement) = (self.next_basis(), Arc::new(placement));
+                self.facts.push(Fact::Placed { run, basis, placement });
+                return None;
             }
-            let (basis, placement) = (self.next_basis(), Arc::new(placement));
-            self.facts.push(Fact::Placed { run, basis, placement });
-            return false;
-        }
+            Err(error) => error,
+        };
 
+        let patience =
+            job.spec.parent.map(|_| job.submitted.max(job.run.not_before) + CHILD_PATIENCE);
         let hopeless = match self.fit(job, &self.at_best(job)) {
+            Ok(_) if patience.is_some_and(|end| end <= self.now) => no_room,
             Ok(_) => {
                 self.delay(job, "waiting for other jobs to free slots, cores or devices".into());
-                return true;
+                return Some(patience.map_or(Wait::ForJobs, Wait::Until));
             }
             // A parent is blocked until its child starts, so a child never waits for nodes.
             Err(error) if job.spec.parent.is_some() => error,
             Err(error) => match admit(state, &job.spec) {
                 Err(error) => error,
-                Ok(()) if self.give_up_on_lost_node(job) => return false,
+                Ok(()) if self.give_up_on_lost_node(job) => return None,
                 Ok(()) => {
                     self.delay(job, missing_nodes(state, &error));
-                    return false;
+                    return Some(Wait::ForNodes);
                 }
             },
         };
         self.refuse(job, &hopeless);
-        false
+        None
     }
 
     /// Fails a job that lacks room, if a node is lost and never coming back.
@@ -202,5 +239,69 @@ fn missing_nodes(state: &State, error: &PlacementError) -> String {
         (named, _) if named.is_empty() => "waiting for a node to join the cluster".into(),
         (named, 0) => format!("waiting for nodes: {named}"),
         (named, more) => format!("waiting for nodes: {named} and {more} more"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use forte_statemachine::{Registration, placement::NodeSpec};
+    use serde_json::{Value, json};
+    use uuid::Uuid;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Queue(State, Schedule);
+
+    impl Queue {
+        fn tell(&mut self, now: Time, fact: Fact) {
+            self.0.apply(now, fact, &mut Vec::new()).unwrap();
+        }
+
+        fn join(&mut self, name: &str) {
+            let (spec, address) = (NodeSpec::new(name, 4), Ipv4Addr::LOCALHOST.into());
+            let agent = Registration { spec, epoch: Uuid::nil(), pid: 1, address, fabric: false };
+            self.tell(Time(0), Fact::NodeJoined(agent.into()));
+        }
+
+        fn submit(&mut self, procs: u32, mut spec: Value) {
+            spec["apps"] = json!([{"argv": ["app"], "procs": procs}]);
+            let spec = serde_json::from_value(spec).unwrap();
+            self.tell(Time(0), Fact::Submitted { spec, uuid: Uuid::nil() });
+        }
+
+        /// Schedules until nothing more happens, and lists the jobs that then have a place.
+        fn placed_at(&mut self, now: Time) -> Vec<u64> {
+            while self.1.is_stale(&self.0, now) {
+                self.1.plan(&self.0, now, true).into_iter().for_each(|fact| self.tell(now, fact));
+            }
+            self.0.jobs(None).filter(|job| !job.is_queued()).map(|job| job.id.0).collect()
+        }
+    }
+
+    #[test]
+    fn any_number_of_jobs_that_await_a_node_hold_up_nobody() {
+        let mut queue = Queue::default();
+        queue.join("a");
+        (0..600).for_each(|_| queue.submit(4, json!({"plan": {"hosts": [{"name": "b"}]}})));
+        queue.submit(1, json!({}));
+        assert_eq!(queue.placed_at(Time(0)), [601]);
+        queue.join("b");
+        assert_eq!(queue.placed_at(Time(0)), [1, 601]);
+    }
+
+    #[test]
+    fn a_child_that_finds_no_room_is_refused_rather_than_left_to_block_its_parent() {
+        let mut queue = Queue::default();
+        queue.join("a");
+        queue.submit(1, json!({}));
+        queue.placed_at(Time(0));
+        (0..2).for_each(|_| queue.submit(2, json!({"parent": 1})));
+        assert_eq!(queue.placed_at(Time(0)), [1, 2]);
+        assert!(queue.0.job(JobId(3)).is_some());
+        assert_eq!(queue.placed_at(Time(0) + CHILD_PATIENCE), [1, 2]);
+        assert!(queue.0.job(JobId(3)).is_none());
     }
 }

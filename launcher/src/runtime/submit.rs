@@ -8,12 +8,12 @@ use forte_statemachine::{
 };
 use uuid::Uuid;
 
-use super::Runtime;
+use super::{Request, Runtime};
 use crate::{Error, head};
 
 impl Runtime {
     /// Submits a job. Once this returns, the job survives whatever the cluster survives.
-    pub async fn submit(&self, request: Uuid, mut spec: JobSpec) -> Result<JobId, Error> {
+    pub async fn submit(&self, request: Request, mut spec: JobSpec) -> Result<JobId, Error> {
         spec.check().map_err(Rejection::from)?;
         if let Some(parent) = spec.parent {
             self.state(|state| state.live(parent).map(|parent| inherit(&mut spec, parent)))

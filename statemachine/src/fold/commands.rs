@@ -1,7 +1,7 @@
 //! Clients' orders.
 
 use super::Fold;
-use crate::{Attempt, Change, Command, Limit, RankSet, Rejection, Signal, Step, Stop};
+use crate::{Change, Command, Limit, RankSet, Rejection, Signal, Step, Stop};
 
 impl Fold<'_> {
     /// Carries out a command. One that is already in force succeeds and emits nothing.
@@ -35,8 +35,7 @@ impl Fold<'_> {
             }
             Command::Release(gate) if self.job.spec.hold.contains(&gate) => {}
             Command::Release(gate) => return Err(Rejection::NotHeld(gate)),
-            Command::Checkpoint { attempt, reference } => {
-                self.require_attempt(attempt)?;
+            Command::Checkpoint { reference } => {
                 let fits = reference.len() <= Limit::CHECKPOINT_BYTES && !reference.contains('\0');
                 Limit::Checkpoint.require(fits)?;
                 self.emit(Change::Checkpointed { reference });
@@ -67,14 +66,6 @@ impl Fold<'_> {
         match self.job.run.step {
             Step::Launch => Ok(()),
             _ => Err(Rejection::NotRunning(self.job.id)),
-        }
-    }
-
-    pub fn require_attempt(&self, attempt: Option<Attempt>) -> Result<(), Rejection> {
-        let current = self.job.attempt;
-        match attempt {
-            Some(stale) if stale != current => Err(Rejection::StaleAttempt { stale, current }),
-            _ => Ok(()),
         }
     }
 

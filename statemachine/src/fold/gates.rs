@@ -10,11 +10,10 @@ use crate::{
 impl Fold<'_> {
     /// One rank enters its next round of a user's gate.
     pub fn arrive(&mut self, arrival: Arrival) -> Result<Accepted, Rejection> {
-        let Arrival { gate, rank, attempt, timeout, data } = arrival;
+        let Arrival { gate, rank, timeout, data } = arrival;
         if !matches!(gate, GateName::User(_)) {
             return Err(Rejection::BuiltInGate(gate));
         }
-        self.require_attempt(attempt)?;
         self.require_running()?;
         let ranks = RankSet::from(rank.0..rank.0.saturating_add(1));
         self.require_ranks(&ranks)?;

@@ -41,7 +41,7 @@ impl Transaction<'_> {
         let run = job.run_id();
         self.state.last_job = id;
         self.state.jobs.insert(id, Arc::new(job));
-        self.state.secrets.insert(id, spec);
+        self.state.secrets.insert(id, Arc::new(Arc::unwrap_or_clone(spec).without_plan()));
         self.tell(run, |fold| fold.emit(Change::Submitted { spec: public, uuid }))?;
         if let Some(parent) = parent {
             self.tell(parent, |fold| fold.emit(Change::ChildAdded { child: id }))?;
@@ -86,9 +86,8 @@ impl Transaction<'_> {
         run: RunId,
         decide: impl FnOnce(&mut Fold<'_>) -> Result<(), Rejection>,
     ) -> Result<(), Rejection> {
-        self.fold(run.job, |fold| {
-            fold.require_attempt(Some(run.attempt)).and_then(|()| decide(fold))
-        })
+        self.state.live(run.job)?.require_attempt(run.attempt)?;
+        self.fold(run.job, decide)
     }
 
     /// Like [`fold_run`](Self::fold_run), for a decision that cannot reject.
@@ -161,7 +160,10 @@ impl Transaction<'_> {
                 let moved = placement.bookmark.clone().filter(|_| !job.spec.beside);
                 ripples.extend(job.spec.parent.zip(moved.map(Ripple::Bookmark)));
             }
-            Change::Relocated { .. } => self.state.allocations += 1,
+            Change::Relocated { seat, .. } => {
+                self.state.allocations += 1;
+                self.touch(&seat.node);
+            }
             Change::RankRestarting { node, .. } | Change::Abandoned { node } => {
                 self.touch(node);
                 self.state.openings += 1;

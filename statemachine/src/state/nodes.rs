@@ -72,19 +72,19 @@ impl Transaction<'_> {
 
     /// Returns what a job held, and takes what it holds now.
     pub(super) fn move_resources(&mut self, job: JobId, before: &Footprint, after: &Footprint) {
-        for share in &before.holdings {
+        // When one rank moves, nearly every share keeps its place in the list, and is left alone.
+        for share in differing(&before.holdings, &after.holdings) {
             self.update(&share.node, |node| node.usage.release(share));
         }
-        for name in &before.nodes {
+        for share in differing(&after.holdings, &before.holdings) {
+            self.update(&share.node, |node| node.usage.take(share));
+        }
+        for name in before.nodes.difference(&after.nodes) {
             self.update(name, |node| node.jobs.remove(&job));
             self.touch(name);
         }
-        for share in &after.holdings {
-            self.update(&share.node, |node| node.usage.take(share));
-        }
-        for name in &after.nodes {
+        for name in after.nodes.difference(&before.nodes) {
             self.update(name, |node| node.jobs.insert(job));
-            self.touch(name);
         }
         self.state.openings += 1;
     }
@@ -103,6 +103,7 @@ impl Transaction<'_> {
     fn announce(&mut self, name: &NodeName, change: NodeChange) {
         self.touch(name);
         self.state.openings += 1;
+        self.state.node_changes += 1;
         self.effects.push(Effect::Node(NodeEvent { change, node: name.clone() }));
     }
 
@@ -113,4 +114,9 @@ impl Transaction<'_> {
     fn node_mut(&mut self, name: &NodeName) -> Option<&mut Node> {
         self.state.nodes.get_mut(name).map(Arc::make_mut)
     }
+}
+
+/// The items that `other` does not have at the same position.
+fn differing<'a, T: PartialEq>(items: &'a [T], other: &'a [T]) -> impl Iterator<Item = &'a T> {
+    items.iter().enumerate().filter(|(at, item)| other.get(*at) != Some(item)).map(|(_, item)| item)
 }

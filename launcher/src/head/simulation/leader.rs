@@ -95,7 +95,7 @@ impl Leader {
     fn propose(&mut self, world: &mut World) {
         let (state, now, mut facts) = (&self.replica.state, Time(world.now), Vec::new());
         if self.schedule.is_stale(state, now) {
-            (self.schedule, facts) = schedule::plan(state, now, true);
+            facts = self.schedule.plan(state, now, true);
         }
         let taken = self.inbox.take(usize::MAX);
         facts.extend(schedule::overdue(state, now).chain(taken.facts(state)));

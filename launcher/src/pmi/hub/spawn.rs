@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use forte_statemachine::{
-    App, Ending, GateName, GateState, Io, Job, JobSpec, OsText, Stdin,
+    App, Ending, GateName, GateState, Io, Job, JobSpec, OsText, State, Stdin,
     placement::{AppPlan, Host, InputError, Plan, Policy, PolicyError, hostlist},
 };
 
 use super::Caller;
 use crate::{
-    Error,
+    Error, Principal, Request,
     pmi::message::{Failure, Program, Spawn},
     resources::{ResourceError, read_hostfile},
 };
@@ -32,12 +32,17 @@ impl Caller {
     pub async fn spawn(&self, spawn: &Spawn) -> Result<Job, Failure> {
         let refused = |reason: &dyn std::fmt::Display| Failure::NotStarted(reason.to_string());
         let job = self.run.job;
-        let parent = self.runtime.state(|state| state.secret_spec(job).cloned()).await?;
+        let whole = |state: &State| {
+            let plan = state.job(job)?.spec.plan.clone();
+            Some(JobSpec { plan, ..JobSpec::clone(state.secret_spec(job)?) })
+        };
+        let parent = self.runtime.state(whole).await?;
         let (parent, spawn) = (parent.ok_or(Failure::NotFound)?, spawn.clone());
         // An info key may name a hostfile.
         let spec = tokio::task::spawn_blocking(move || child_of(&parent, spawn)).await;
         let spec = spec.or(Err(Failure::Unavailable))?.map_err(|error| refused(&error))?;
-        let child = match self.runtime.submit(self.id, JobSpec { parent: Some(job), ..spec }).await
+        let request = Request { id: self.id, principal: Principal::Rank(self.run) };
+        let child = match self.runtime.submit(request, JobSpec { parent: Some(job), ..spec }).await
         {
             Ok(child) => child,
             Err(Error::Registry(error)) => return Err(error.into()),

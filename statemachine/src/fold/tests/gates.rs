@@ -2,7 +2,7 @@ use super::*;
 
 fn arrive(story: &mut Story, job: JobId, rank: u32, timeout: Option<u64>) -> u32 {
     let (gate, timeout) = ("step".parse().unwrap(), timeout.map(Span::from_secs));
-    let arrival = Arrival { gate, rank: Rank(rank), attempt: None, timeout, data: json!(rank) };
+    let arrival = Arrival { gate, rank: Rank(rank), timeout, data: json!(rank) };
     match story.tell(Fact::Arrived(job, arrival)).unwrap() {
         Accepted::Round(_, round) => round,
         other => panic!("{other:?}"),

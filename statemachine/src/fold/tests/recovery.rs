@@ -24,7 +24,10 @@ fn a_job_restarts_up_to_its_limit_and_old_attempts_are_not_heard() {
         assert_eq!(story.result(job), (JobState::Restarting, None));
         story.start(job);
         let late = Fact::Reported { run, node: "a".into(), report: exited("0", Exit::Code(5)) };
-        assert!(matches!(story.tell(late), Err(Rejection::StaleAttempt { .. })));
+        let cancel = Fact::Commanded(job, Command::Cancel { signal: None });
+        for late in [late, Fact::ByRank(run, cancel.into())] {
+            assert!(matches!(story.tell(late), Err(Rejection::StaleAttempt { .. })));
+        }
     }
     crash(&mut story, job, "b", 2, Exit::Code(7));
     story.obey(job);
