@@ -26,6 +26,7 @@ use crate::{
     outpost,
     registry::{Kv, TriggerCommand},
     run, server,
+    torchrun::Torchrun,
 };
 
 const EXAMPLES: &str = "\
@@ -52,6 +53,8 @@ enum Command {
     Run,
     /// The same, with Open MPI's default binding
     Mpirun,
+    /// Run a PyTorch job, with torchrun's options
+    Torchrun(Box<Torchrun>),
     #[command(flatten)]
     Client(Box<ClientCommand>),
     /// Be one server of a cluster; `cluster up` starts these
@@ -138,6 +141,7 @@ pub fn main(mut args: Vec<OsString>) -> ExitCode {
     let status = match command {
         Command::Run => Ok(run::main(Flavor::Run, &[])),
         Command::Mpirun => Ok(run::main(Flavor::Mpirun, &[])),
+        Command::Torchrun(command) => command.execute(&context),
         Command::Client(command) => block_on(command.execute(&context)),
         Command::Server { dir } => server::main(&dir),
         Command::Agent(command) => command.execute(),

@@ -43,6 +43,8 @@ pub enum Error {
     #[error(transparent)]
     Usage(#[from] crate::mpirun::UsageError),
     #[error(transparent)]
+    Torchrun(#[from] crate::torchrun::TorchrunError),
+    #[error(transparent)]
     Agent(#[from] forte_launcher::node::Error),
     #[error(transparent)]
     Open(#[from] forte_registry::OpenError),
@@ -125,6 +127,7 @@ impl Error {
                 code => (code, OWN_FAILURE),
             },
             Self::Cluster(error) => error.class(),
+            Self::Torchrun(error) => error.class(),
             Self::Admin(error) => error.class(),
             Self::Registry(error) => error.class(),
             Self::Events(EventsError::Handler(..)) => ("command-failed", FAILURE),

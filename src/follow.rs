@@ -23,14 +23,11 @@ use futures_util::{
 };
 use tokio::{sync::mpsc, time::sleep};
 
+use self::interrupts::{Interrupts, Response};
 pub use self::{
     account::{Account, describe},
     host::Host,
-    signals::Signals,
-};
-use self::{
-    interrupts::{Interrupts, Response},
-    signals::Caught,
+    signals::{Caught, Signals, stop_this_process},
 };
 use crate::error::{Error, OWN_FAILURE, Result, say};
 

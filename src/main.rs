@@ -24,6 +24,7 @@ mod registry;
 mod run;
 mod server;
 mod table;
+mod torchrun;
 
 use std::process::ExitCode;
 

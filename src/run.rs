@@ -53,7 +53,7 @@ pub fn launch(mut invocation: Invocation) -> Result<ExitCode> {
         return block_on(replicated::run(dir, &invocation));
     }
     let context = &invocation.client.context;
-    match context.cluster_dir() {
+    match context.cluster_dir().filter(|_| invocation.nodes.is_empty()) {
         Some(_) => block_on(on_cluster(&context.client()?, &invocation, Signals::catch, drop)),
         None => standalone::run(&invocation),
     }

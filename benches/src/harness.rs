@@ -55,6 +55,12 @@ pub fn command(program: impl AsRef<OsStr>, arguments: &str) -> Command {
     command
 }
 
+/// Where `scripts/test` creates the conda environment of this name.
+pub fn environment(name: &str) -> PathBuf {
+    let default = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/environments");
+    std::env::var_os("TEST_ENVIRONMENTS").map_or_else(default, Into::into).join(name)
+}
+
 /// Hydra's `mpiexec` with these arguments.
 pub fn hydra(arguments: &str) -> Command {
     command("mpiexec.hydra", arguments)

@@ -16,6 +16,7 @@ mod registry;
 mod scale;
 pub mod ssh;
 mod throughput;
+mod torchrun;
 
 use std::process::ExitCode;
 
@@ -29,6 +30,7 @@ type Comparison = fn(&Bench) -> Result<()>;
 const COMPARISONS: &[(&str, Comparison)] = &[
     // In the order in which `all` runs them.
     ("launch", launch::compare),
+    ("torchrun", torchrun::compare),
     ("mapping", mapping::compare),
     ("open-mpi-4", |bench| mpi::OPEN_MPI_4.start_up(bench)),
     ("open-mpi-5", |bench| mpi::OPEN_MPI_5.start_up(bench)),

@@ -3,14 +3,13 @@
 //! The version 5 libraries are those that `scripts/test` installs from conda-forge.
 
 use std::{
-    env,
     io::{Read, Seek},
     path::{Path, PathBuf},
     process::Command,
     time::Duration,
 };
 
-use crate::harness::{Bench, Contender, Result, command, heading};
+use crate::harness::{Bench, Contender, Result, command, environment, heading};
 
 const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const MELT: &str = "lmp -log none -in /usr/share/lammps/examples/melt/in.melt";
@@ -51,9 +50,7 @@ pub const MPICH_5: Library = Library {
 
 impl Library {
     fn prefix(&self) -> PathBuf {
-        let default = || Path::new(REPOSITORY).join("target/environments");
-        let environments = env::var_os("TEST_ENVIRONMENTS").map_or_else(default, Into::into);
-        self.environment.map_or("/usr".into(), |name| environments.join(name))
+        self.environment.map_or("/usr".into(), environment)
     }
 
     fn is_open_mpi(&self) -> bool {

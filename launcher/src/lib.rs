@@ -21,6 +21,7 @@ pub mod protocol;
 pub mod resources;
 mod runtime;
 pub mod starters;
+pub mod torch;
 
 pub use self::{
     error::Error,

@@ -13,7 +13,7 @@ use forte_statemachine::{
 use serde::{Deserialize, Serialize};
 
 pub use crate::link::Link;
-use crate::{node, pmi};
+use crate::{node, pmi, torch};
 
 /// A message from an agent to a server.
 #[derive(Debug, Serialize, Deserialize)]
@@ -98,4 +98,6 @@ pub struct Assignment {
     pub token: Token,
     /// The ranks' `FORTE_CHECKPOINT`.
     pub checkpoint: Option<String>,
+    /// The node's place in a PyTorch job.
+    pub torch: Option<torch::Briefing>,
 }

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 
 /// What a signal asks for.
 #[derive(Clone, Copy)]
-pub(super) enum Caught {
+pub enum Caught {
     /// End the job with this signal.
     End(Signal),
     /// Hand this signal to the ranks.
@@ -45,7 +45,7 @@ impl Signals {
     }
 
     /// The next signal. Cancel-safe.
-    pub(super) async fn next(&mut self) -> Caught {
+    pub async fn next(&mut self) -> Caught {
         match self.held.take() {
             Some(signal) => Caught::End(signal),
             None => self.receive(|_| true).await,
@@ -88,7 +88,7 @@ fn hang_ups_are_ignored() -> bool {
 }
 
 /// Returns once this process has been stopped and continued.
-pub(super) fn stop_this_process() {
+pub fn stop_this_process() {
     use rustix::process::{Signal, getpid, kill_process};
     // A process may always signal itself.
     let _ = kill_process(getpid(), Signal::STOP);

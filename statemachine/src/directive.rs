@@ -22,6 +22,8 @@ pub struct Directive {
     pub fences_open: u32,
     /// The later incarnations that belong on this node.
     pub restarts: Vec<Incarnation>,
+    /// A PyTorch job's `MASTER_PORT`, once rank 0's node has reported it.
+    pub master_port: Option<u16>,
 }
 
 /// An order to end a run.

@@ -63,6 +63,8 @@ events! {
         "job.mapped" => Mapped,
         /// Its nodes are to start the ranks.
         "job.launching" => Launching,
+        /// Rank 0's node holds this `MASTER_PORT`, so a PyTorch job's other nodes may start.
+        "job.port_reserved" => PortReserved { port: u16 },
         /// Ranks are executing, and arrive at `launched`.
         "rank.started" => Started { node: NodeName, #[serde(flatten)] started: Started },
         /// Ranks are gone for good, and arrive at `terminated`.
@@ -169,6 +171,7 @@ impl Change {
         matches!(
             self,
             Self::Launching
+                | Self::PortReserved { .. }
                 | Self::Opened { gate: GateName::Fence(_) | GateName::Terminated, .. }
                 | Self::RanksCancelled { .. }
                 | Self::Signalled { .. }

@@ -94,6 +94,8 @@ pub struct Run {
     pub restarted: BTreeMap<Rank, Restarted>,
     /// The ranks that wait for a new node.
     pub homeless: RankSet,
+    /// The port that rank 0's node has reserved, in a PyTorch job of several nodes.
+    pub master_port: Option<u16>,
     /// Each rank's process id, or 0 until its incarnation has started.
     pids: Vec<u32>,
     signals: Vec<Signalled>,
@@ -219,6 +221,7 @@ impl Job {
             signals: run.signals.clone(),
             fences_open: run.gates.fences_open(),
             restarts: restarts.collect(),
+            master_port: run.master_port,
         }
     }
 

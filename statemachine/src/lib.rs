@@ -41,7 +41,7 @@ pub use self::{
     signal::{ParseSignalError, Signal},
     spec::{
         App, Debugging, Ending, Env, Io, JobSpec, OsText, RankRecovery, Recovery, SpecError, Stdin,
-        Step,
+        Step, Torch, TorchPart,
     },
     state::{Effect, State},
     time::{ParseSpanError, Span, Time},

@@ -54,6 +54,9 @@ pub struct Report {
     /// Ranks that are gone, with their output drained, in the order of their exits.
     #[serde(skip_serializing_if = "is_default")]
     pub exited: Vec<Exited>,
+    /// The port that it has reserved for rank 0 of a PyTorch job, if other nodes wait for it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub master_port: Option<u16>,
     /// The shepherd is gone: every rank that is not listed as exited is lost.
     #[serde(skip_serializing_if = "is_default")]
     pub lost: bool,

@@ -2,6 +2,7 @@
 
 mod check;
 mod text;
+mod torch;
 
 use std::collections::BTreeMap;
 
@@ -11,6 +12,7 @@ use utoipa::ToSchema;
 pub use self::{
     check::SpecError,
     text::{Env, OsText},
+    torch::{Torch, TorchPart},
 };
 use crate::{
     GateName, JobId, NodeName, Rank, RankSet, Signal, Span,
@@ -68,6 +70,9 @@ pub struct JobSpec {
     /// Keys that a spawning MPI program hands to this job's PMI-1 clients.
     #[serde(skip_serializing_if = "is_default")]
     pub mpi_keys: BTreeMap<String, String>,
+    /// Run it as torchrun would.
+    #[serde(skip_serializing_if = "is_default")]
+    pub torch: Option<Torch>,
     /// Leave MPI's start-up settings alone.
     #[serde(skip_serializing_if = "is_default")]
     pub no_mpi_tuning: bool,

@@ -25,3 +25,4 @@ mod registry;
 mod signals;
 mod supervision;
 pub mod support;
+mod torchrun;

@@ -10,6 +10,7 @@ use forte_statemachine::{
 use crate::{
     pmi::World,
     protocol::{Assignment, Lead, ToAgent},
+    torch::Briefing,
 };
 
 /// What one agent has been told over one link, in one term.
@@ -65,6 +66,7 @@ impl Orders {
                         world,
                         token,
                         checkpoint: job.checkpoint.clone(),
+                        torch: Briefing::of(job, node, state),
                     };
                     orders.push(ToAgent::Assign(assignment.into(), directive.clone()));
                 }

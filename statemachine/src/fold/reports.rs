@@ -42,6 +42,8 @@ impl Job {
             finalized: fresh(GateName::Finalized, &report.finalized),
             abort: abort.filter(|_| self.run.stop.is_none()).cloned(),
             exited: exited.filter(|exited| !exited.ranks.is_empty()).collect(),
+            master_port: (report.master_port)
+                .filter(|_| self.run.master_port.is_none() && share.live.contains(Rank(0))),
             lost: report.lost,
         }
     }
@@ -58,6 +60,9 @@ enum Fate {
 impl Fold<'_> {
     pub fn report(&mut self, node: &NodeName, report: &Report) {
         let news = self.job.news(node, report);
+        if let Some(port) = news.master_port {
+            self.emit(Change::PortReserved { port });
+        }
         for started in news.started {
             self.emit(Change::Started { node: node.clone(), started });
         }

@@ -69,6 +69,7 @@ impl Job {
                 run.gates.enter(&GateName::Launched, 0, now);
                 run.gates.enter(&GateName::Terminated, 0, now);
             }
+            Change::PortReserved { port } => run.master_port = Some(*port),
             Change::Started { started, .. } => {
                 started.ranks.iter().zip(&started.pids).for_each(|(r, pid)| run.set_pid(r, *pid));
                 run.arrive(&GateName::Launched, &started.ranks, now);

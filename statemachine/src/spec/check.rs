@@ -58,7 +58,8 @@ impl JobSpec {
             require(u64::from(rank.0) < size, SpecError::StdinRank { rank: rank.0, size })?;
         }
 
-        let mut names = self.apps.iter().flat_map(|app| &app.name).chain(&self.name);
+        let names = self.apps.iter().flat_map(|app| &app.name).chain(&self.name);
+        let mut names = names.chain(self.torch_names());
         require(names.all(|name| name.len() <= MAX_NAME_BYTES), SpecError::LongName)?;
         let is_name = |name: &OsStr| !name.is_empty() && !name.as_encoded_bytes().contains(&b'=');
         require(self.variables().all(|(name, _)| is_name(name)), SpecError::VariableName)?;
@@ -76,6 +77,10 @@ impl JobSpec {
         self.apps.iter().flat_map(|app| &app.env).chain(&self.env).flat_map(Env::iter)
     }
 
+    fn torch_names(&self) -> impl Iterator<Item = &String> {
+        self.torch.iter().flat_map(|it| [&it.role, &it.run_id, &it.master_addr]).flatten()
+    }
+
     /// Everything that ends up in a C string.
     fn texts(&self) -> impl Iterator<Item = &OsStr> {
         self.apps
@@ -84,6 +89,7 @@ impl JobSpec {
             .chain(&self.cwd)
             .chain(&self.io.output_filename)
             .map(|text| &**text)
+            .chain(self.torch_names().map(OsStr::new))
             .chain(self.variables().flat_map(|(name, value)| [name, value]))
     }
 }

@@ -91,6 +91,12 @@ impl Environment {
         self.extend(assignment.checkpoint.iter().map(|reference| ("FORTE_CHECKPOINT", reference)));
     }
 
+    /// Training libraries that find an MPI launcher's variables believe them over torchrun's.
+    pub fn hide_mpi(&mut self) {
+        let prefixes = ["OMPI_COMM_WORLD_", "PMI_", "PMIX_", "MPI_LOCAL"].map(str::as_bytes);
+        self.0.retain(|name, _| !prefixes.iter().any(|it| name.as_bytes().starts_with(it)));
+    }
+
     /// Corrects `PWD`, unless it is just another name for `directory`, as through a link.
     pub fn enter(&mut self, directory: &Path) {
         let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));

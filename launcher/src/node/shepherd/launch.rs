@@ -28,7 +28,7 @@ use super::{
     spawn::{Command, Image, PMI_FD, Spawner, Step},
     watchdog::Watchdog,
 };
-use crate::{node::wire::Start, output::Stream, pmi, resources};
+use crate::{node::wire::Start, output::Stream, pmi, resources, torch};
 
 /// Descriptors that a shepherd needs besides those of its ranks.
 const OWN_DESCRIPTORS: u64 = 32;
@@ -42,6 +42,7 @@ pub(super) struct Launch<'a> {
     pub feed: &'a mut Feed,
     pub pmi: &'a mut pmi::Server,
     pub watchdog: Option<&'a Watchdog>,
+    pub master_port: &'a torch::MasterPort,
 }
 
 /// A program, ready for its ranks to start.
@@ -119,6 +120,11 @@ impl Launch<'_> {
         environment.extend(self.pmi.rank_environment(rank));
         let progress = self.watchdog.and_then(|watchdog| watchdog.progress_file(rank));
         environment.extend(progress.map(|file| ("FORTE_PROGRESS", file)));
+        let assignment = &self.start.assignment;
+        if let Some(own) = torch::environment(assignment, self.master_port, rank, &member.seat) {
+            environment.hide_mpi();
+            environment.extend(own);
+        }
         environment
     }
 
@@ -154,6 +160,9 @@ impl Launch<'_> {
         }
         environment.extend(for_mpi);
         environment.add_run(self.start);
+        if spec.torch.is_some() {
+            environment.hide_mpi();
+        }
         environment.subtract(own);
         let debug = &spec.debug;
         let image = Image {

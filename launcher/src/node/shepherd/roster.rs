@@ -209,6 +209,7 @@ impl Roster {
             finalized: self.finalized.clone(),
             abort: self.abort.clone(),
             exited,
+            master_port: None,
             lost: false,
         }
     }

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forte_statemachine::{Abort, Directive, Exit, Rank, RunId, Signal};
+use forte_statemachine::{Abort, Directive, Exit, Rank, Report, RunId, Signal};
 use rustix::{
     event::{PollFd, PollFlags},
     process::{Pid, Rlimit, WaitStatus},
@@ -34,6 +34,7 @@ use crate::{
         wire::{FromShepherd, Order, Start, uptime},
     },
     pmi::{self, Notice},
+    torch::MasterPort,
 };
 
 /// A machine's sleep stops timers but not a lease, so look at least this often.
@@ -52,6 +53,7 @@ pub(super) struct Run {
     for_hub: Vec<pmi::Upstream>,
     watchdog: Option<Watchdog>,
     stacks: Option<Stacks>,
+    master_port: MasterPort,
     /// Until when, by [`uptime`], ranks may run. `None` for a job with no lease.
     lease: Option<u64>,
     /// What has been done about the directives so far.
@@ -85,6 +87,7 @@ impl Run {
             for_hub: Vec::new(),
             watchdog: Watchdog::new(&spec.recovery, &litter, now)?,
             stacks: None,
+            master_port: MasterPort::new(assignment)?,
             lease: spec.lease().map(|_| 0),
             stopped_by: None,
             grace_ends: None,
@@ -96,6 +99,9 @@ impl Run {
             start,
         };
         seat.ranks.iter().for_each(|rank| run.roster.enroll(rank, 0, seat.clone(), now));
+        if run.master_port.to_report().is_some() {
+            run.roster.changed(now, true);
+        }
         run.obey(Order::Direct(directive), now);
         Ok(run)
     }
@@ -121,6 +127,7 @@ impl Run {
 
     fn follow(&mut self, directive: Directive, now: Instant) {
         self.roster.fences_opened(directive.fences_open);
+        self.master_port.follow(&directive);
         for restart in &directive.restarts {
             let known = self.roster.members.get(&restart.rank);
             let is_next = known.is_none_or(|member| {
@@ -237,6 +244,7 @@ impl Run {
         let directive = &self.start.directive;
         self.pmi.is_some()
             && !directive.suspended
+            && !self.master_port.is_awaited()
             && directive.stop.is_none()
  // Each exit adds to the backlog, so endless restarts would have no bound.
  && !self.capture.is_blocked()
@@ -255,6 +263,7 @@ impl Run {
             feed: &mut self.feed,
             pmi,
             watchdog: self.watchdog.as_ref(),
+            master_port: &self.master_port,
         };
         self.leftovers = Leftovers::Possible;
         for (rank, outcome) in launch.start_all(&due) {
@@ -306,7 +315,9 @@ impl Run {
             .then(|| FromShepherd::Output { memory: outlet.memory() });
         let lingering = self.is_lingering();
         let report = self.roster.report_due.take_if(|due| *due <= now && !lingering);
-        let report = report.map(|_| FromShepherd::Report(self.roster.report()));
+        let master_port = self.master_port.to_report();
+        let report =
+            report.map(|_| FromShepherd::Report(Report { master_port, ..self.roster.report() }));
         [output, self.feed.news.take().map(FromShepherd::Fed), report].into_iter().flatten()
     }
 }
