@@ -1,7 +1,8 @@
 //! Who belongs to a cluster. Every other settings file in its directory is derived from this.
 
 use std::{
-    fs::File,
+    fs::{self, File},
+    io::ErrorKind,
     net::IpAddr,
     path::{Path, PathBuf},
 };
@@ -143,6 +144,21 @@ impl Cluster {
             replace_file(&self.home.join(CA_FILE), certificate.as_bytes())?;
         }
         self.home.save(ACCESS_FILE, &self.access())
+    }
+
+    /// Fails if a file that is not this cluster's has the name of one of its own.
+    pub(super) fn spares_other_files(&self) -> Result<(), ClusterError> {
+        let marks = [(CA_FILE, self.ca()), (ROSTER_FILE, Some(self.roster.id.to_string()))];
+        for (path, mark) in
+            marks.into_iter().filter_map(|(name, mark)| Some((self.home.join(name), mark?)))
+        {
+            match fs::read_to_string(&path) {
+                Ok(text) if text.contains(&mark) => {}
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                _ => return Err(ClusterError::InTheWay(path)),
+            }
+        }
+        Ok(())
     }
 
     fn ca(&self) -> Option<String> {

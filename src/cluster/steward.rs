@@ -82,6 +82,7 @@ impl Steward {
             Err(AccessError::Missing(_)) => {}
             _ => return Err(ClusterError::AnotherCluster(cluster.home.path().into()).into()),
         }
+        cluster.spares_other_files()?;
         if let Duty::Start(_) | Duty::Receive(_) = duty {
             cluster.home.create_unless_used()?;
         }

@@ -121,6 +121,7 @@ impl Up {
         let roster =
             if is_new { self.found(&home, listed.is_some())? } else { home.load(ROSTER_FILE)? };
         let mut cluster = Cluster { home, roster, turn };
+        cluster.spares_other_files()?;
         let known = cluster.roster.nodes.len();
         self.amend(&mut cluster, listed, is_new)?;
         let added =

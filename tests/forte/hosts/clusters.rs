@@ -76,6 +76,21 @@ fn wrong_tokens_and_certificates_are_refused_and_a_reader_only_reads() {
 }
 
 #[test]
+fn a_users_files_are_never_replaced_on_any_host() {
+    let site = Mock::new(1, "");
+    for (file, status) in
+        [("lab/ca.pem", 2), ("homes/h1/lab/ca.pem", 125), ("homes/h1/lab/roster.json", 125)]
+    {
+        fs::create_dir_all(site.path(file).parent().unwrap()).unwrap();
+        site.write(file, "mine");
+        let ran = site.across("--replicated lab", "true").env("HOME", site.path("")).finish();
+        ran.exits(status).says(&format!("{file} is in the way"));
+        assert_eq!(site.read(file), "mine");
+        fs::remove_file(site.path(file)).unwrap();
+    }
+}
+
+#[test]
 fn hosts_and_servers_come_and_go() {
     let site = cluster(3);
     let admin =
