@@ -2,16 +2,13 @@
 //!
 //! `cargo build --release --workspace && target/release/forte-benches all`
 
-#[cfg(feature = "etcd")]
 pub mod etcd;
-#[cfg(feature = "etcd")]
 mod failover;
 pub mod harness;
 mod launch;
 mod mapping;
 mod mpi;
 mod output;
-#[cfg(feature = "etcd")]
 mod registry;
 mod scale;
 pub mod ssh;
@@ -42,18 +39,13 @@ const COMPARISONS: &[(&str, Comparison)] = &[
     ("ssh-cold", ssh::cold),
     ("ssh-warm", ssh::warm),
     ("srun", ssh::srun),
-    #[cfg(feature = "etcd")]
     ("keys", registry::keys),
-    #[cfg(feature = "etcd")]
     ("subscribers", registry::subscribers),
-    #[cfg(feature = "etcd")]
     ("gates", registry::gates),
-    #[cfg(feature = "etcd")]
     ("memory", registry::memory),
     ("throughput", throughput::compare),
     ("scale", scale::nodes),
     ("history", scale::history),
-    #[cfg(feature = "etcd")]
     ("failover", failover::compare),
 ];
 
