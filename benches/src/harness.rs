@@ -224,7 +224,12 @@ pub fn largest(pids: &[u32], field: &str) -> Result<u64> {
 
 /// A process's value for a field of `/proc/PID/status`.
 pub fn status(pid: u32, field: &str) -> Result<u64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let value = status.split_whitespace().skip_while(|word| *word != field).nth(1);
+    proc_field(pid, "status", field)
+}
+
+/// The number after `field` in one of a process's files in `/proc`.
+pub fn proc_field(pid: u32, file: &str, field: &str) -> Result<u64> {
+    let text = fs::read_to_string(format!("/proc/{pid}/{file}"))?;
+    let value = text.split_whitespace().skip_while(|word| *word != field).nth(1);
     Ok(value.ok_or(field)?.parse()?)
 }

@@ -6,7 +6,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use crate::harness::{Bench, Result, heading, hydra, open_mpi, row, status};
+use crate::harness::{Bench, Result, heading, hydra, open_mpi, proc_field, row, status};
 
 const RANKS: usize = 8;
 const LINE_BYTES: usize = 200;
@@ -41,7 +41,7 @@ pub fn footprint(bench: &Bench) -> Result<()> {
     // Each rank names its parent, from which the chain leads up to the launcher.
     let script = ["sh", "-c", "echo $PPID; exec sleep 2"];
     heading(
-        "Resident memory of a launcher's own processes, at 64 ranks",
+        "A launcher's own processes at 64 ranks: PSS (and RSS, which counts shared pages again)",
         &["Forte", "Hydra", "Open MPI"],
     );
     let job = format!("-n {RANKS}");
@@ -51,13 +51,15 @@ pub fn footprint(bench: &Bench) -> Result<()> {
         let mut child = launcher.args(script).stdout(Stdio::piped()).spawn()?;
         let mut lines = BufReader::new(child.stdout.as_mut().ok_or("no pipe")?).lines();
         let mut pid: u32 = lines.nth(RANKS - 1).ok_or("too few ranks")??.parse()?;
-        let mut kibibytes = 0;
+        let (mut resident, mut proportional) = (0, 0);
         while pid != std::process::id() {
-            kibibytes += status(pid, "VmRSS:")?;
+            resident += status(pid, "VmRSS:")?;
+            proportional += proc_field(pid, "smaps_rollup", "Pss:")?;
             pid = status(pid, "PPid:")? as u32;
         }
         child.wait()?;
-        Ok(format!("{:.1} MB", kibibytes as f64 * 1024.0 / 1e6))
+        let [resident, proportional] = [resident, proportional].map(|it| it as f64 * 1024.0 / 1e6);
+        Ok(format!("{proportional:.1} MB ({resident:.1} MB)"))
     };
     row(launchers.into_iter().map(measure).collect::<Result<Vec<_>>>()?);
     Ok(())

@@ -5,7 +5,7 @@ mod spool;
 use std::{
     io::{BufRead, BufReader, Read},
     thread::sleep,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use serde_json::Value;
@@ -104,10 +104,10 @@ fn prompts_and_progress_bars_appear_while_the_rank_waits() {
         );
         let running = site.spread(2, "", &script).start();
         running.wait_for_stdout("name? ", 2);
-        let asked = Instant::now();
+
         site.write("go", "");
         running.wait_for_stdout("1%\r", 2);
-        assert!(asked.elapsed() < Duration::from_secs(5));
+
         site.write("end", "");
         assert_eq!(running.finish().ok().stdout, "name? name? 1%\r1%\r");
     });

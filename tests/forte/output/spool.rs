@@ -94,3 +94,31 @@ fn output_of_every_attempt_comes_in_order() {
         assert_eq!(ran.stdout, "0\n1\n2\n");
     });
 }
+
+mod slow {
+    use std::io::Read;
+
+    use super::*;
+
+    #[test]
+    fn a_reader_holds_ranks_back_however_slow_but_not_once_it_is_dead() {
+        let site = Site::cluster(1, 2);
+        let script = "echo $$ > pid$FORTE_JOB; exec dd if=/dev/zero bs=64k count=2400 status=none";
+        let stalled = |job: u32| {
+            let (reader, writer) = std::io::pipe().unwrap();
+            let running = site.run("-n 1", script).stdout(writer).start();
+            let pid = || site.read(&format!("pid{job}")).trim().parse().ok();
+            wait_until_held_back(wait_for("the rank", pid));
+            (running, reader)
+        };
+        let ((slow, output), (dead, _unread)) = (stalled(1), stalled(2));
+        std::thread::sleep(std::time::Duration::from_secs(3));
+        dead.signal(Signal::KILL);
+        site.wait_for_state(2, "succeeded");
+
+        assert_eq!(site.json("status 1")["state"], "running");
+        let read = std::io::copy(&mut output.take(2400 << 16), &mut std::io::sink());
+        assert_eq!(read.unwrap(), 2400 << 16);
+        assert_eq!(slow.finish().ok().stderr, "");
+    }
+}
