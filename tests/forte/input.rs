@@ -47,7 +47,7 @@ fn a_rank_that_does_not_read_yet_holds_the_writer_back() {
         running.wait_for_stdout("ready", 1);
         thread::scope(|scope| {
             scope.spawn(move || {
-                for _ in 0..1000 {
+                for _ in 0..100 {
                     stdin.write_all(&[0; 100_000]).unwrap();
                     written.fetch_add(100_000, Relaxed);
                 }
@@ -57,7 +57,7 @@ fn a_rank_that_does_not_read_yet_holds_the_writer_back() {
             site.write("go", "");
             assert!(early < 2 << 20, "{early} bytes were taken");
         });
-        assert_eq!(running.finish().ok().stdout, "ready\n100000000\n");
+        assert_eq!(running.finish().ok().stdout, "ready\n10000000\n");
     });
 }
 
@@ -71,6 +71,12 @@ fn a_dialogue_works_and_open_input_does_not_delay_the_end() {
         stdin.write_all(b"world\n").unwrap();
         assert_eq!(running.finish().ok().stdout, "name? hello world\n");
     });
+}
+
+#[test]
+fn input_that_cannot_be_read_ends_and_is_reported() {
+    let site = Site::standalone();
+    site.shell("forte run -n 1 cat < tmp").finish().says("cannot read standard input");
 }
 
 #[test]

@@ -140,7 +140,7 @@ async fn hold_output(
 ) -> Result<StatusCode, ApiError> {
     api.authorize(&principal, id).await?;
     let reader = reader.ok_or_else(|| ApiError::invalid("invalid-body", "`reader` is missing"))?;
-    api.long_wait(output::keep_hold(&api.runtime, id, reader, &cursor)).await?;
+    output::keep_hold(&api.runtime, id, reader, &cursor).await;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -222,7 +222,8 @@ impl Shepherd {
     fn tell(&mut self, now: Instant) -> io::Result<()> {
         let exchanges = self.run.as_mut().map(Run::take_exchanges);
         let Some(agent) = &mut self.agent else { return Ok(()) };
-        let is_keeping_up = agent.flush().is_ok() && !agent.is_backed_up();
+        let is_connected = agent.flush().is_ok();
+        let is_keeping_up = is_connected && !agent.is_backed_up();
         exchanges.into_iter().flatten().try_for_each(|message| agent.queue(&message))?;
         if let Some(run) = self.run.as_mut().filter(|_| is_keeping_up) {
             run.take_news(now).try_for_each(|message| agent.queue(&message))?;
@@ -232,7 +233,8 @@ impl Shepherd {
                 self.finished = self.run.take();
             }
         }
-        if agent.flush().is_err() {
+        // Emptying a backlog here would leave nothing to wake up for the news that it held back.
+        if !is_connected || is_keeping_up && agent.flush().is_err() {
             self.lose_agent();
         }
         Ok(())

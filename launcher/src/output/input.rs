@@ -39,7 +39,7 @@ const FOREGROUND_CHECK: Duration = Duration::from_millis(100);
 /// Why input stopped before its end.
 #[derive(Debug, thiserror::Error)]
 pub enum InputError<E> {
-    /// This process's own input failed. The ranks have not been told that it ended.
+    /// This process's own input failed. The ranks have been told that it ended.
     #[error("cannot read standard input: {0}")]
     Read(#[from] io::Error),
     /// It could not be passed on.
@@ -104,14 +104,17 @@ pub async fn send_stdin<E, F: Future<Output = Result<bool, E>>>(
             && more
         {}
     })?;
-    while let Some(bytes) = read.recv().await.transpose()? {
+    let mut outcome = Ok(());
+    while let Some(piece) = read.recv().await {
+        // Ranks would wait for ever for an input that does not end.
+        let bytes = piece.map_err(|error| outcome = Err(error.into())).unwrap_or_default();
         let (length, last) = (bytes.len() as u64, bytes.is_empty());
         if !send(Input { writer, offset, bytes, last }).await.map_err(InputError::Send)? {
             break;
         }
         offset += length;
     }
-    Ok(())
+    outcome
 }
 
 fn is_null() -> bool {

@@ -71,15 +71,15 @@ pub fn relay(
 }
 
 /// Tells the nodes of `job` that `reader` is still there, at `cursor`.
-pub async fn keep_hold(
-    runtime: &Runtime,
-    job: JobId,
-    reader: RemoteReader,
-    cursor: &Cursor,
-) -> Result<(), Error> {
+pub async fn keep_hold(runtime: &Runtime, job: JobId, reader: RemoteReader, cursor: &Cursor) {
     let (mut jobs, mut calls) = (vec![job], Vec::new());
     while let Some(job) = jobs.pop() {
-        let outline = runtime.job(job, Outline::of).await?;
+        // Without a quorum there is no barrier, and that is when a reader most needs its hold.
+        let outline = match runtime.view(|state| state.job(job).map(Outline::of)) {
+            Some(live) => Ok(live),
+            None => runtime.job(job, Outline::of).await,
+        };
+        let Ok(outline) = outline else { continue };
         jobs.extend(outline.children);
         for origin in outline.spools {
             let Some(offset) = cursor.offset(&origin) else { continue };
@@ -93,7 +93,6 @@ pub async fn keep_hold(
     }
     // A node that is out of reach is not counting the reader's silence either.
     join_all(calls).await;
-    Ok(())
 }
 
 #[derive(Clone, Copy)]
@@ -236,8 +235,10 @@ impl Reader {
 
     fn finish_lane(&mut self, run: RunId) {
         self.reading.entry(run).and_modify(|lanes| *lanes -= 1);
-        self.reading.retain(|_, lanes| *lanes > 0);
-        self.start_lanes();
+        if self.reading.get(&run) == Some(&0) {
+            self.reading.remove(&run);
+            self.start_lanes();
+        }
     }
 
     fn start_lanes(&mut self) {
@@ -292,6 +293,7 @@ impl Lane {
                 break (vec![Entry::Gap(Gap::Unreachable)], self.follow, false);
             }
             let answer = tokio::select! {
+                biased;
                 answer = self.runtime.call(&self.origin.node, self.call(over)) => answer,
                 // A node that never heard of the run would wait for it.
                 () = async { self.over.cancelled().await; sleep(RETRY).await }, if !over => continue,
@@ -299,7 +301,7 @@ impl Lane {
             match answer {
                 Ok(Answer::Page(page)) => break self.turn(page),
                 Ok(Answer::Gap(gap)) => break (vec![Entry::Gap(gap)], true, false),
-                Ok(_) if self.follow => {}
+                Ok(_) if self.follow => unreachable_since = None,
                 Ok(_) => break (Vec::new(), false, false),
                 Err(_) => {
                     unreachable_since.get_or_insert_with(Instant::now);

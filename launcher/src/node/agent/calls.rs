@@ -10,6 +10,7 @@ use crate::{
         Answer, CALL_WAIT, Call, LinkId, Request,
         wire::{Fed, ToShepherd},
     },
+    output::Page,
     protocol::FromAgent,
 };
 
@@ -81,6 +82,10 @@ impl Worker {
                 match read(tail.map_or(*offset, |bytes| self.spools.tail(run, bytes))) {
                     Answer::Page(page) if *wait && page.records.is_empty() && !page.last => None,
                     Answer::Page(page) if !page.last => Some(Answer::Page(page)),
+                    // A reader has the last records only once it asks for what follows them.
+                    Answer::Page(page) if hold.is_some() && !page.records.is_empty() => {
+                        Some(Answer::Page(Page { last: false, ..page }))
+                    }
                     last => {
                         hold.inspect(|_| self.spools.delivered(run));
                         Some(last)

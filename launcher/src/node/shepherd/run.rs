@@ -145,6 +145,8 @@ impl Run {
 
     /// Does whatever is due.
     pub fn advance(&mut self, now: Instant) {
+        // First, so that a backlog from here on means that a reader is holding the ranks back.
+        self.capture.outlet.flush();
         if self.pmi.is_some() {
             self.enforce_lease();
             self.stop_as_directed(now);
@@ -156,7 +158,6 @@ impl Run {
         if self.roster.waiting().all(|(rank, _)| self.roster.members[&rank].incarnation > 0) {
             self.feed.pump();
         }
-        self.capture.outlet.flush();
         self.capture.show_overdue(now);
         self.capture.outlet.flush();
     }
