@@ -44,7 +44,9 @@ fn only_the_owner_can_read_a_cluster_and_no_command_line_shows_its_token() {
     assert!(site.path("cluster/cluster.json").exists());
     check(&site.path("cluster"));
     for pid in pids(&site.json("cluster status")) {
-        assert!(!fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap().contains(&site.token()));
+        assert!(
+            !fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap().contains(&site.token())
+        );
     }
 }
 
@@ -59,7 +61,8 @@ fn up_restarts_only_what_is_down() {
     });
     site.revive();
     let after = site.json("cluster status");
-    let kept: Vec<_> = pids(&before).iter().zip(pids(&after)).map(|(old, new)| *old == new).collect();
+    let kept: Vec<_> =
+        pids(&before).iter().zip(pids(&after)).map(|(old, new)| *old == new).collect();
     assert_eq!(kept, [true, false, true, false, true]);
     site.forte("run -n 2 true").finish().ok();
 }

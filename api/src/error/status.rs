@@ -61,7 +61,9 @@ impl From<forte_registry::Error> for ApiError {
 impl From<Invalid> for ApiError {
     fn from(invalid: Invalid) -> Self {
         match invalid {
-            Invalid::Malformed { .. } | Invalid::Unreadable(_) => Self::invalid("malformed", invalid),
+            Invalid::Malformed { .. } | Invalid::Unreadable(_) => {
+                Self::invalid("malformed", invalid)
+            }
             Invalid::TooLarge { .. } => Self::too_large(invalid),
         }
     }
