@@ -17,7 +17,7 @@ use std::{
 use forte_statemachine::placement::NodeShare;
 
 pub(super) use self::locality::{Locality, localities};
-use self::tuning::Settings;
+use self::tuning::{Settings, variable};
 use super::{World, world::View};
 use crate::resources::{host_name, is_this_host};
 
@@ -81,7 +81,8 @@ impl Machine {
     pub fn holding(share: &NodeShare, world: &World) -> Self {
         let cpus = rustix::thread::sched_getaffinity(None).map_or(u32::MAX, |cpus| cpus.count());
         // Tunnels, too, give many nodes one address, but those are named after their machines.
-        let cohabiting = || world.most_at_one_address > cpus && !is_this_host(share.node.as_str());
+        let cohabiting =
+            || world.one_address && world.size() > cpus && !is_this_host(share.node.as_str());
         Self {
             hostname: host_name(),
             crowded: share.oversubscribed || share.ranks.len() > cpus || cohabiting(),
@@ -147,8 +148,17 @@ impl Environment {
         if self.machine.crowded {
             settings.offer_parameter("mpi_oversubscribe", "1");
         }
-        if let Some(directory) = self.shared_memory.as_deref().and_then(Path::to_str) {
-            for parameter in SHARED_MEMORY_PARAMETERS {
+        if world.one_address {
+            // Open MPI 5 otherwise asks for a route, and finds none to its own machine.
+            settings.offer_parameter("reachable", "weighted");
+        }
+        let directory = self.shared_memory.as_deref().and_then(Path::to_str);
+        for parameter in SHARED_MEMORY_PARAMETERS {
+            // An enclosing job's directory may not exist.
+            let name = variable(parameter);
+            if inherited(&name).is_some_and(|it| it.as_bytes().starts_with(b"/dev/shm/forte-")) {
+                variables.push((name.into(), directory.unwrap_or("/dev/shm").into()));
+            } else if let Some(directory) = directory {
                 settings.offer_parameter(parameter, directory);
             }
         }

@@ -15,8 +15,8 @@ pub struct World {
     pub(super) app_sizes: Vec<u32>,
     pub(super) layout: Layout,
     pub(super) universe: u32,
-    /// The most ranks on nodes that have the same address, as those of a loopback cluster do.
-    pub(super) most_at_one_address: u32,
+    /// Whether every node has the same address, as in a loopback cluster or standalone.
+    pub(super) one_address: bool,
     /// Whether start-up remedies are wanted.
     pub(super) tune: bool,
     /// Whether any of the job's nodes may have fabric hardware.
@@ -35,12 +35,9 @@ impl World {
             [] => state.nodes().map(slots).fold(0, u32::saturating_add),
             hosts => hosts.iter().filter_map(listed).fold(0, u32::saturating_add),
         };
-        let (mut fabric, mut ranks_at) = (false, BTreeMap::<_, u32>::new());
-        for share in &placement.shares {
-            let agent = state.node(share.node.as_str()).map(|node| &node.agent);
-            fabric |= agent.is_none_or(|agent| agent.fabric);
-            *ranks_at.entry(agent.map(|agent| agent.address)).or_default() += share.ranks.len();
-        }
+        let mut own_nodes = placement.shares.iter().map(|share| state.node(share.node.as_str()));
+        let mut addresses = state.nodes().map(|node| node.agent.address);
+        let first = addresses.next();
         Self {
             run: job.run_id(),
             salt: job.uuid.as_fields().0,
@@ -48,8 +45,8 @@ impl World {
             layout: Layout::new(placement.shares.iter().map(|share| &share.ranks)),
             universe: universe.max(placement.size()),
             tune: !job.spec.no_mpi_tuning,
-            most_at_one_address: ranks_at.into_values().max().unwrap_or(0),
-            fabric,
+            one_address: addresses.all(|address| Some(address) == first),
+            fabric: own_nodes.any(|node| node.is_none_or(|node| node.agent.fabric)),
             inherited: job.spec.mpi_keys.clone(),
         }
     }
@@ -178,7 +175,7 @@ impl World {
             app_sizes: vec![size],
             layout: Layout::new(nodes.iter()),
             universe: size,
-            most_at_one_address: 0,
+            one_address: false,
             tune: true,
             fabric: false,
             inherited: BTreeMap::new(),

@@ -31,6 +31,16 @@ pub fn one_world_forms_across_nodes(mpi: Mpi) {
     check(&site, mpi, "", 5, 2);
 }
 
+#[test]
+#[ignore = "needs Open MPI"]
+fn a_job_inside_a_rank_forms_its_own_world() {
+    let site = Site::cluster(2, 1);
+    let mut run = site.run_mpi("-n 2 forte run --oversubscribe -n 2");
+    let done = run.arg(Mpi::OpenMpi.check()).finish().ok();
+    assert_eq!(done.stdout, "ok size=2 sum=3 nodes=1\n".repeat(2));
+    assert_eq!(done.stderr, "");
+}
+
 fn wait_for_fence(site: &Site, fence: &str, ranks: u32) {
     wait_until("every rank to reach the fence", || {
         let gates = site.forte("gate list --job 1 --json").finish();

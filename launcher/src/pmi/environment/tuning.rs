@@ -84,7 +84,8 @@ fn parameters_in(path: &Path) -> Option<Parameters> {
     Some(String::from_utf8_lossy(&fs::read(path).ok()?).lines().filter_map(parameter).collect())
 }
 
-fn variable(parameter: &str) -> String {
+/// The variable that sets an Open MPI parameter.
+pub(super) fn variable(parameter: &str) -> String {
     format!("OMPI_MCA_{parameter}")
 }
 
