@@ -60,7 +60,9 @@ fn passes_as_under_its_own_launcher(mpi: Mpi, ranks: u32, arguments: &str) {
 }
 
 fn test_suite(mpi: Mpi) {
-    passes_as_under_its_own_launcher(mpi, 2, "test/runtests.py --no-builddir");
+    // On two nodes this one hangs under Hydra too.
+    let skip = if mpi == Mpi::Mpich5 { " -x testDistgraphcomm" } else { "" };
+    passes_as_under_its_own_launcher(mpi, 2, &format!("test/runtests.py --no-builddir{skip}"));
 }
 
 /// With workers that are spawned, and then with workers that are ranks of the job.

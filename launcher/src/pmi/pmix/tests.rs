@@ -153,7 +153,11 @@ proptest! {
             }
             let service = &mut connected(encoding);
             let answered = ask(service, &request).is_some();
-            let needs_no_answer = Request::parse(request.into(), encoding) == Ok(Request::DeregisterEvents);
+            // A get for the rank itself waits for its commit.
+            let needs_no_answer = matches!(
+                Request::parse(request.into(), encoding),
+                Ok(Request::DeregisterEvents | Request::Get(Proc { rank: 0, .. }, _))
+            );
             prop_assert!(answered || needs_no_answer || !service.take_notices().is_empty());
         }
     }
