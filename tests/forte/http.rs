@@ -15,7 +15,7 @@ use crate::support::*;
 /// A job whose ranks run `script` in the site's directory, with `forte` on their `PATH`.
 pub fn job(site: &Site, procs: u32, script: &str) -> Value {
     let programs = std::path::Path::new(FORTE).parent().unwrap().display();
-    let env = json!({"PATH": format!("{programs}:/usr/bin:/bin")});
+    let env = json!({"PATH": format!("{programs}:/usr/bin:/bin"), MARK: site.path("").components().as_path()});
     json!({"apps": [{"argv": ["sh", "-c", script], "procs": procs}], "cwd": site.path(""), "env": env})
 }
 

@@ -18,7 +18,7 @@ pub use mpi::{Mpi, ON_LOOPBACK};
 pub use process::{Drive, FORTE, Finished, Running, command, is_alive, process_state, signal};
 pub use ranks::{AWAIT_GO, noise, process_status};
 pub use rustix::process::Signal;
-pub use site::{Site, everywhere};
+pub use site::{MARK, Site, everywhere};
 
 /// The limit for anything that should happen promptly. Generous, for busy machines.
 pub const PATIENCE: Duration = Duration::from_secs(60);

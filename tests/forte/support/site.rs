@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use super::{Drive, FORTE, PATIENCE, command, is_alive, poll, signal, wait_for, wait_until};
 
 /// Marks every process that descends from a site's commands, so that none can outlive the test.
-const MARK: &str = "STARTED_BY_FORTE_TEST";
+pub const MARK: &str = "STARTED_BY_FORTE_TEST";
 
 /// Runs the same check standalone, then on a cluster of two nodes with four slots each.
 pub fn everywhere(check: impl Fn(&Site)) {
