@@ -27,7 +27,8 @@ impl Time {
 
 impl From<SystemTime> for Time {
     fn from(time: SystemTime) -> Self {
-        Self(Span::from(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()).0)
+        let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        Self(since_epoch.as_millis().min(Self::LAST.into()) as u64)
     }
 }
 
