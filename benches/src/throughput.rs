@@ -48,7 +48,7 @@ pub fn compare(bench: &Bench) -> Result<()> {
         let mut script = command("python3", "-c");
         script.arg(include_str!("throughput/run_hyperqueue.py")).arg(JOBS.to_string());
         let printed = String::from_utf8(script.stdout(Stdio::piped()).output()?.stdout)?;
-        Ok(Duration::try_from_secs_f64(printed.trim().parse()?)?)
+        Ok(Duration::try_from_secs_f64(printed.lines().last().unwrap_or_default().parse()?)?)
     });
     bench.race(&format!("{JOBS} jobs"), 3, &mut [forte, hyperqueue])
 }

@@ -4,7 +4,6 @@ import signal
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 from hyperqueue import Job, LocalCluster  # type: ignore[import-not-found]
 from hyperqueue.cluster import WorkerConfig  # type: ignore[import-not-found]
@@ -14,7 +13,7 @@ def main(count: int) -> None:
     signal.alarm(60)
     with (
         tempfile.TemporaryDirectory() as directory,
-        LocalCluster(Path(directory), WorkerConfig(cores=8)) as cluster,
+        LocalCluster(directory, WorkerConfig(cores=8)) as cluster,
     ):
         client = cluster.client()
         begun = time.perf_counter()
