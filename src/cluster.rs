@@ -34,7 +34,7 @@ use tokio::time::timeout;
 pub use self::{
     admin::AdminError,
     crew::Crew,
-    down::collected,
+    down::{DOWN_MARK, collected},
     roster::{Cluster, Seat},
     steward::{Order, Steward},
     up::Up,

@@ -11,6 +11,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     access::Access,
+    cluster::DOWN_MARK,
     error::{Error, Result},
 };
 
@@ -43,6 +44,23 @@ impl Context {
 
     pub fn client(&self) -> Result<Client> {
         Ok(self.access()?.client()?)
+    }
+
+    /// Waits for `work`, which would sit out any outage, unless `cluster down` is the cause.
+    pub async fn unless_taken_down<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mark = self.cluster_dir().map(|dir| dir.join(DOWN_MARK));
+        // An older mark says nothing: the servers may have been started by hand since.
+        let Some(mark) = mark.filter(|mark| !mark.exists()) else { return work.await };
+        let marked = async {
+            while !mark.exists() {
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            () = marked => Err(Error::TakenDown),
+        }
     }
 
     /// Prints `object` as one line of JSON under `--json`, and otherwise what `text` makes of it.

@@ -36,6 +36,11 @@ pub enum Error {
          (`forte cluster up DIR` starts one)"
     )]
     NoCluster,
+    #[error(
+        "the cluster was taken down; after `forte cluster up`, `forte attach` gives the job's \
+         output and status"
+    )]
+    TakenDown,
     #[error(transparent)]
     Access(#[from] AccessError),
     #[error(transparent)]
@@ -141,7 +146,9 @@ impl Error {
                 ("not-started", OWN_FAILURE)
             }
             Self::Agent(_) | Self::Open(_) | Self::Stopped(_) => ("internal", OWN_FAILURE),
-            Self::Client(_) | Self::NotCancelled(..) => ("unavailable", OWN_FAILURE),
+            Self::Client(_) | Self::NotCancelled(..) | Self::TakenDown => {
+                ("unavailable", OWN_FAILURE)
+            }
             Self::Output(_) | Self::Io { .. } => ("io", OWN_FAILURE),
         }
     }

@@ -146,7 +146,8 @@ impl JobCommand {
             Self::Status(status) => status.show(&client, context).await?,
             Self::Procs(procs) => procs.show(&client, context).await?,
             Self::Wait { job, quiet } => {
-                let ended = Account::new(quiet || context.json).see_out(&client, job).await?;
+                let account = Account::new(quiet || context.json);
+                let ended = context.unless_taken_down(account.see_out(&client, job)).await?;
                 context.acknowledge(&ended)?;
                 collected(context.cluster_dir().as_deref(), false).await;
                 return Ok(ended.summary.exit_code.unwrap_or(OWN_FAILURE).into());
@@ -158,7 +159,8 @@ impl JobCommand {
                 let (ranks, account) = (view.ranks, Account::new(quiet));
                 let everything = ranks.is_none();
                 let follower = Follower { host: &client, job, ranks, account, in_control };
-                let status = follower.follow(printer, Signals::catch()?, async { Ok(()) }).await?;
+                let following = follower.follow(printer, Signals::catch()?, async { Ok(()) });
+                let status = context.unless_taken_down(following).await?;
                 collected(context.cluster_dir().as_deref(), everything).await;
                 return Ok(status);
             }

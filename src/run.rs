@@ -54,7 +54,15 @@ pub fn launch(mut invocation: Invocation) -> Result<ExitCode> {
     }
     let context = &invocation.client.context;
     match context.cluster_dir().filter(|_| invocation.nodes.is_empty()) {
-        Some(_) => block_on(on_cluster(&context.client()?, &invocation, Signals::catch, drop)),
+        Some(_) => {
+            let client = context.client()?;
+            block_on(context.unless_taken_down(on_cluster(
+                &client,
+                &invocation,
+                Signals::catch,
+                drop,
+            )))
+        }
         None => standalone::run(&invocation),
     }
 }

@@ -18,6 +18,9 @@ use crate::{
     hosts::StartOptions,
 };
 
+/// The file that tells a client which was too slow for its result that no server is coming back.
+pub const DOWN_MARK: &str = ".taken-down";
+
 /// How long jobs get to end, once after their own signal and once after SIGKILL.
 const JOB_GRACE: Duration = Duration::from_secs(2);
 const CANCELS_AT_ONCE: usize = 32;
@@ -43,6 +46,8 @@ impl Cluster {
         if delete {
             crew.ask(self, Duty::Delete(Which::All)).await?;
             delete_own_files(&self.home);
+        } else {
+            self.home.create_file(DOWN_MARK)?;
         }
         Ok(())
     }

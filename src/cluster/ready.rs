@@ -20,6 +20,7 @@ impl Cluster {
     /// If some hosts are absent, it does all that it can without them before it fails.
     pub async fn up(&self, crew: &mut Crew) -> Result<ClusterView> {
         self.save()?;
+        let _ = std::fs::remove_file(self.home.join(super::DOWN_MARK));
         let mut agents = crew.ask(self, Duty::Start(Which::All)).await?;
         let is_absent = |host: &Option<_>| host.as_ref().is_some_and(|host| crew.is_absent(host));
         let mut servers = self.roster.servers.clone();

@@ -85,6 +85,16 @@ fn down_leaves_nothing_running_and_up_brings_back_the_history() {
 }
 
 #[test]
+fn a_client_that_misses_its_result_is_told_that_the_cluster_was_taken_down() {
+    let site = Site::cluster(1, 1);
+    let client = site.run("-n 1", "echo ready; exec sleep 600").start();
+    client.wait_for_stdout("ready", 1);
+    site.json("cluster status")["servers"].as_array().unwrap().iter().for_each(Site::kill);
+    site.forte("cluster down").finish().ok();
+    client.finish().exits(125).says("the cluster was taken down");
+}
+
+#[test]
 fn down_ends_the_jobs_of_a_cluster_that_has_lost_its_servers_and_agents() {
     let site = Site::cluster(1, 2);
     site.wait_for_state(site.detach("-n 2", "exec sleep 600"), "running");
