@@ -206,7 +206,9 @@ impl<'a> Pass<'a> {
         }
         let mut at_best =
             Ledger::new(self.state, |node| idle_unless(node.lost && !self.nodes_return));
-        job.holdings().iter().for_each(|share| at_best.take(share));
+        // Jobs with ranks to move could wait for each other's slots, so the younger gives way.
+        let stuck = self.state.urgent().take_while(|other| other.id <= job.id);
+        stuck.flat_map(Job::holdings).for_each(|share| at_best.take(&share));
         if at_best.reseat(job, rank, restarted).is_none() {
             self.refuse(job, &PlacementError::NoSpareNode(restarted.node.clone()));
         }
