@@ -1,12 +1,12 @@
 //! How unmodified MPI programs find each other: PMI-1 for MPICH, and PMIx for Open MPI.
 //!
-//! Each shepherd runs one [`Server`], which offers both protocols to every rank. Whole-job fences
+//! Each shepherd runs one `Server`, which offers both protocols to every rank. Whole-job fences
 //! are gates: the server announces arrivals, and releases ranks only when told that the log has
 //! opened the fence. The data that ranks exchange never enters the log. It stays with the shepherd
 //! that received it, and is copied to the leader's hub, from which other nodes fetch it.
 //!
 //! Any message between server and hub may be lost or repeated, provided that
-//! [`Server::resend`] follows each loss. A new hub starts empty and is rebuilt that way.
+//! `Server::resend` follows each loss. A new hub starts empty and is rebuilt that way.
 
 mod environment;
 mod exchange;
@@ -22,17 +22,20 @@ use std::path::PathBuf;
 
 use forte_statemachine::Rank;
 
-pub(crate) use self::hub::Hub;
 pub use self::{
-    environment::{has_fabric, is_stale},
+    environment::has_fabric,
     message::{Downstream, Upstream},
-    server::Server,
     world::World,
+};
+pub(crate) use self::{
+    environment::{Command, is_stale},
+    hub::Hub,
+    server::Server,
 };
 
 /// Something that a server needs its shepherd to know or do.
 #[derive(Debug)]
-pub enum Notice {
+pub(crate) enum Notice {
     /// A rank has connected. It may do so again after finalizing.
     Initialized(Rank),
     /// A rank has entered a whole-job fence.

@@ -1,14 +1,17 @@
 //! The variables through which an MPI library finds its server.
 
+mod command;
 mod library;
 mod locality;
+mod machine;
+mod parameters;
 #[cfg(test)]
 mod tests;
 mod tuning;
+mod ucx;
 
 use std::{
     ffi::{OsStr, OsString},
-    fs,
     net::SocketAddrV4,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
@@ -16,26 +19,29 @@ use std::{
 
 use forte_statemachine::placement::NodeShare;
 
-pub(super) use self::locality::{Locality, localities};
-use self::tuning::{Settings, variable};
-use super::{World, world::View};
-use crate::resources::{host_name, is_this_host};
+pub(crate) use self::command::Command;
+pub use self::machine::has_fabric;
+pub(super) use self::{
+    locality::{Locality, localities},
+    machine::Machine,
+};
+use self::{parameters::variable, tuning::Settings};
+use super::world::View;
 
-pub(super) type Variables = Vec<(OsString, OsString)>;
-
-/// Looks up a variable that ranks inherit.
-type Inherited<'a> = &'a dyn Fn(&str) -> Option<OsString>;
+pub(crate) type Variables = Vec<(OsString, OsString)>;
 
 /// Open MPI's parameters for where it puts shared-memory files.
 const SHARED_MEMORY_PARAMETERS: [&str; 3] =
     ["btl_vader_backing_directory", "osc_sm_backing_directory", "osc_rdma_backing_directory"];
 
 /// Whether a variable ties a process to some other launcher, and so must not reach a rank.
-pub fn is_stale(name: &OsStr) -> bool {
-    const PREFIXES: [&str; 14] = [
+pub(crate) fn is_stale(name: &OsStr) -> bool {
+    const PREFIXES: [&str; 16] = [
+        "PMI_HOSTNAME",
         "PMI_ID",
         "PMI_PORT",
         "PMI_SPAWNED",
+        "PMI_TOTALVIEW",
         "PMIX_DSTORE_",
         "PMIX_SERVER_",
         "PMIX_VERSION",
@@ -50,44 +56,6 @@ pub fn is_stale(name: &OsStr) -> bool {
     ];
     name == "OMPI_MCA_orte_launch"
         || PREFIXES.iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
-}
-
-/// Whether this machine may have InfiniBand, RoCE, Omni-Path, EFA, Slingshot or a like fabric.
-pub fn has_fabric() -> bool {
-    // Every machine has a loopback device, so without one we cannot see its hardware at all.
-    !Path::new("/sys/class/net/lo").exists()
-        || ["infiniband", "cxi", "gni", "bxi"].into_iter().any(has_devices)
-}
-
-fn has_accelerator() -> bool {
-    ["accel", "kfd"].into_iter().any(has_devices)
-        || ["/dev/nvidiactl", "/dev/dri/renderD128"].iter().any(|it| Path::new(it).exists())
-}
-
-fn has_devices(class: &str) -> bool {
-    fs::read_dir(Path::new("/sys/class").join(class)).is_ok_and(|mut it| it.next().is_some())
-}
-
-/// What MPI is told about the machine that it runs on.
-#[derive(Clone)]
-pub(super) struct Machine {
-    /// Never the node's name, which MPI might look up although no resolver knows it.
-    pub hostname: String,
-    /// Whether ranks should yield when they have nothing to do.
-    pub crowded: bool,
-}
-
-impl Machine {
-    pub fn holding(share: &NodeShare, world: &World) -> Self {
-        let cpus = rustix::thread::sched_getaffinity(None).map_or(u32::MAX, |cpus| cpus.count());
-        // Tunnels, too, give many nodes one address, but those are named after their machines.
-        let cohabiting =
-            || world.one_address && world.size() > cpus && !is_this_host(share.node.as_str());
-        Self {
-            hostname: host_name(),
-            crowded: share.oversubscribed || share.ranks.len() > cpus || cohabiting(),
-        }
-    }
 }
 
 pub(super) struct Environment {
@@ -118,9 +86,10 @@ impl Environment {
         &self.tuned
     }
 
-    pub fn for_program(&mut self, program: &Path, inherited: Inherited) -> Variables {
+    pub fn for_program(&mut self, command: &Command) -> Variables {
         let world = &self.view.world;
         let uri = format!("forte.0;tcp4://{}", self.address);
+        let (high, low) = world.family.as_u64_pair();
         let mut variables: Variables = [
             ("PMIX_NAMESPACE", &*world.namespace()),
             ("PMIX_SERVER_URI41", &uri),
@@ -135,6 +104,8 @@ impl Environment {
             ("PMIX_ID", "forte"),
             // Binding is ours to do, so it need not study the hardware to see if it should.
             ("OMPI_MCA_orte_bound_at_launch", "1"),
+            // Omni-Path connects only processes with one key, and Open MPI 5 makes none itself.
+            ("OMPI_MCA_orte_precondition_transports", &format!("{high:016x}-{low:016x}")),
         ]
         .map(|(name, value)| (name.into(), value.into()))
         .into();
@@ -142,7 +113,7 @@ impl Environment {
             variables.push(("PMI_SPAWNED".into(), "1".into()));
         }
 
-        let mut settings = Settings::new(program, inherited);
+        let mut settings = Settings::new(command);
         // MPICH 5 refuses to choose between two protocols.
         settings.offer("MPIR_CVAR_PMI_VERSION", "1");
         if self.machine.crowded {
@@ -156,7 +127,7 @@ impl Environment {
         for parameter in SHARED_MEMORY_PARAMETERS {
             // An enclosing job's directory may not exist.
             let name = variable(parameter);
-            if inherited(&name).is_some_and(|it| it.as_bytes().starts_with(b"/dev/shm/forte-")) {
+            if command.get(&name).is_some_and(|it| it.as_bytes().starts_with(b"/dev/shm/forte-")) {
                 variables.push((name.into(), directory.unwrap_or("/dev/shm").into()));
             } else if let Some(directory) = directory {
                 settings.offer_parameter(parameter, directory);
@@ -164,7 +135,7 @@ impl Environment {
         }
         let needed = settings.take();
         if world.tune {
-            settings.remedy_delays(world.fabric, self.machine.crowded);
+            settings.remedy_delays(world, self.machine.crowded);
         }
         let tuned = settings.take();
         for remedy in &tuned {

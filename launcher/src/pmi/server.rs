@@ -7,7 +7,6 @@ mod tests;
 
 use std::{
     collections::{BTreeSet, HashMap},
-    ffi::OsString,
     fs::{self, DirBuilder},
     io,
     mem::MaybeUninit,
@@ -26,7 +25,7 @@ use rustix::event::{Timespec, epoll};
 use self::socket::{Closed, Socket};
 use super::{
     Downstream, Notice, World,
-    environment::{Environment, Machine, localities},
+    environment::{Command, Environment, Machine, Variables, localities},
     service::{ConnectionId, Service},
     world::View,
 };
@@ -41,7 +40,7 @@ const LAST_READS: usize = 64;
 ///
 /// Its descriptor is readable when [`poll`](Self::poll) has work to do. Call that also after
 /// telling it anything.
-pub struct Server {
+pub(crate) struct Server {
     epoll: OwnedFd,
     /// Gone once it has failed.
     listener: Option<TcpListener>,
@@ -95,19 +94,15 @@ impl Server {
         })
     }
 
-    /// The variables to set for the ranks of one program, given those that they inherit.
-    pub fn job_environment(
-        &mut self,
-        program: &Path,
-        inherited: impl Fn(&str) -> Option<OsString>,
-    ) -> Vec<(OsString, OsString)> {
-        let variables = self.environment.for_program(program, &inherited);
+    /// The variables to set for the ranks of one program.
+    pub fn job_environment(&mut self, command: &Command) -> Variables {
+        let variables = self.environment.for_program(command);
         self.service.pmix.provided.extend(variables.clone());
         variables
     }
 
     /// The variables to set for one rank.
-    pub fn rank_environment(&self, rank: Rank) -> Vec<(OsString, OsString)> {
+    pub fn rank_environment(&self, rank: Rank) -> Variables {
         vec![("PMIX_RANK".into(), rank.to_string().into())]
     }
 

@@ -49,7 +49,34 @@ fn an_interpreter_gets_only_the_remedy_that_is_safe_for_it() {
 #[test]
 #[ignore = "needs MPICH"]
 fn an_older_ucx_is_not_given_a_setting_that_it_lacks() {
-    assert!(!sets(&mut verbose(&Site::standalone(), Mpi::Mpich, ""), "UCX"));
+    assert!(!sets(&mut verbose(&Site::standalone(), Mpi::Mpich, ""), "UCX_MEM"));
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn ucx_goes_without_tcp_only_in_a_job_that_can_never_leave_its_node() {
+    let spares = |run: &mut Command| sets(run.env_remove("UCX_NET_DEVICES"), "UCX_TLS=^tcp");
+    let site = Site::standalone();
+    assert_eq!(spares(&mut verbose(&site, Mpi::Mpich, "")), !FABRIC());
+    assert!(!sets(&mut verbose(&site, Mpi::Mpich, ""), "UCX_TLS"), "it was given a device");
+    // This program has a call of `MPI_Comm_spawn`.
+    let mut run = super::scenario(&site, Mpi::Mpich, "-n 1 --verbose", "abort");
+    let said = run.env_remove("UCX_NET_DEVICES").finish().says("MPI_Abort").stderr;
+    assert!(!said.contains("UCX_TLS"), "{said}");
+    site.write("ucx.conf", "UCX_TLS=self,sm\n");
+    assert!(!spares(&mut verbose(&site, Mpi::Mpich, "")));
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn a_program_behind_a_plain_wrapper_gets_its_remedies() {
+    let site = Site::standalone();
+    let wrapped = |script: &str| {
+        site.write("wrap", format!("{script}\nexec \"$@\"\n"));
+        sets(&mut verbose(&site, Mpi::OpenMpi, "nice sh wrap"), "OMPI_MCA_mtl")
+    };
+    assert_eq!(wrapped("export MY_GPU=$OMPI_COMM_WORLD_LOCAL_RANK"), !FABRIC());
+    assert!(!wrapped("export LD_LIBRARY_PATH=/usr/lib"));
 }
 
 mod conda {
@@ -61,5 +88,7 @@ mod conda {
         let (site, setting) = (Site::standalone(), "UCX_MEM_BISTRO_GRACE_DURATION");
         assert!(sets(&mut verbose(&site, Mpi::Mpich5, ""), setting));
         assert!(!sets(verbose(&site, Mpi::Mpich5, "").env(setting, "1ms"), setting));
+        site.write("ucx.conf", format!("{setting}=1ms\n"));
+        assert!(!sets(&mut verbose(&site, Mpi::Mpich5, ""), setting));
     }
 }

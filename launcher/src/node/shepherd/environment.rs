@@ -112,6 +112,10 @@ impl Environment {
         self.0.get(name.as_ref()).map(OsString::as_os_str)
     }
 
+    pub fn all(&self) -> &BTreeMap<OsString, OsString> {
+        &self.0
+    }
+
     pub fn extend(
         &mut self,
         pairs: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,

@@ -152,8 +152,12 @@ impl Launch<'_> {
         }
 
         let tuned_before = self.pmi.tuned().len();
-        let inherited = |name: &str| environment.get(name).map(OsStr::to_owned);
-        let for_mpi = self.pmi.job_environment(&executable, inherited);
+        let for_mpi = self.pmi.job_environment(&pmi::Command {
+            file: &executable,
+            arguments: app.argv.iter().skip(1).map(|it| it.to_string_lossy().into()).collect(),
+            directory: &directory,
+            variables: environment.all(),
+        });
         for (name, value) in self.pmi.tuned().iter().skip(tuned_before).filter(|_| spec.verbose) {
             self.capture
                 .say(rank, &format!("on {}, set {name}={value}", self.start.assignment.node));

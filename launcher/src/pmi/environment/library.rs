@@ -8,9 +8,48 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use elf::{ElfStream, abi, endian::AnyEndian};
+use elf::{ElfStream, abi, endian::AnyEndian, section::SectionHeader};
 
-use super::Inherited;
+use super::Command;
+
+/// The languages' own libraries and MPICH's, which start or join no job unless the program asks.
+const RUNTIME: [&str; 15] = [
+    "ld-linux",
+    "libc.so",
+    "libdl.so",
+    "libgcc_s.so",
+    "libgfortran.so",
+    "libgomp.so",
+    "libm.so",
+    "libmpi.so",
+    "libmpich.so",
+    "libmpichfort.so",
+    "libmpifort.so",
+    "libpthread.so",
+    "libquadmath.so",
+    "librt.so",
+    "libstdc++.so",
+];
+
+/// Parts of the names, in C or Fortran, of the calls that meet other jobs, use UCX directly, or
+/// load or run code that we have not read.
+const REACHING_OUT: [&str; 12] = [
+    "comm_accept",
+    "comm_connect",
+    "comm_join",
+    "spawn",
+    "ucp_",
+    "dlopen",
+    "execl",
+    "execv",
+    "execute_command_line",
+    "popen\0",
+    "system\0",
+    "system_sub\0",
+];
+
+/// A program with more libraries is not worth reading through.
+const MAX_LIBRARIES: usize = 32;
 
 /// A program or shared library.
 struct Object {
@@ -22,10 +61,7 @@ struct Object {
 
 impl Object {
     fn read(path: &Path) -> Option<Self> {
-        let mut elf = ElfStream::<AnyEndian, _>::open_stream(File::open(path).ok()?).ok()?;
-        let sections = elf.section_headers();
-        let dynamic = sections.iter().find(|section| section.sh_type == abi::SHT_DYNAMIC)?;
-        let strings = *sections.get(dynamic.sh_link as usize)?;
+        let (mut elf, strings) = open(path)?;
         let entries: Vec<_> =
             elf.dynamic().ok()??.iter().map(|it| (it.d_tag, it.d_val())).collect();
         let strings = elf.section_data_as_strtab(&strings).ok()?;
@@ -48,14 +84,29 @@ impl Object {
         })
     }
 
-    fn locate(&self, name: &str, inherited: Inherited) -> Option<PathBuf> {
+    fn locate(&self, name: &str, command: &Command) -> Option<PathBuf> {
         let rpath = self.rpath.iter().filter(|_| self.runpath.is_empty()).cloned();
-        let library_path = inherited("LD_LIBRARY_PATH");
-        let library_path = library_path.iter().flat_map(env::split_paths);
+        let library_path = command.get("LD_LIBRARY_PATH");
+        let library_path = library_path.into_iter().flat_map(env::split_paths);
         let directories = rpath.chain(library_path).chain(self.runpath.iter().cloned());
-        let mut candidates = directories.map(|directory| directory.join(name));
+        let mut candidates = directories.map(|it| command.directory.join(it).join(name));
         candidates.find(|path| path.exists()).or_else(|| in_loader_cache(name))
     }
+}
+
+/// An ELF file, and the section that names its dynamic symbols and libraries.
+fn open(path: &Path) -> Option<(ElfStream<AnyEndian, File>, SectionHeader)> {
+    let elf = ElfStream::open_stream(File::open(path).ok()?).ok()?;
+    let sections = elf.section_headers();
+    let dynamic = sections.iter().find(|section| section.sh_type == abi::SHT_DYNAMIC)?;
+    let strings = *sections.get(dynamic.sh_link as usize)?;
+    Some((elf, strings))
+}
+
+fn reaches_out(path: &Path) -> Option<bool> {
+    let (mut elf, strings) = open(path)?;
+    let names = elf.section_data(&strings).ok()?.0.to_ascii_lowercase();
+    Some(REACHING_OUT.iter().any(|part| memchr::memmem::find(&names, part.as_bytes()).is_some()))
 }
 
 /// The cache ends with each library's full path, as a C string. If it offers a choice, we are
@@ -71,7 +122,7 @@ fn in_loader_cache(name: &str) -> Option<PathBuf> {
 }
 
 /// The extension module through which a Python interpreter would load MPI, if it has just one.
-fn mpi4py_of(interpreter: &Path, inherited: Inherited) -> Option<PathBuf> {
+fn mpi4py_of(interpreter: &Path, command: &Command) -> Option<PathBuf> {
     let entries = |directory: PathBuf, prefix: &'static str| {
         let entries = fs::read_dir(directory).into_iter().flatten().flatten();
         let named =
@@ -79,12 +130,12 @@ fn mpi4py_of(interpreter: &Path, inherited: Inherited) -> Option<PathBuf> {
         named.map(|entry| entry.path())
     };
     let prefix = interpreter.parent()?.parent()?;
-    let user = inherited("HOME").map(|home| Path::new(&home).join(".local"));
+    let user = command.get("HOME").map(|home| Path::new(&home).join(".local"));
     let prefixes = [prefix.to_owned(), prefix.join("local")].into_iter().chain(user);
     let versions = prefixes.flat_map(|prefix| entries(prefix.join("lib"), "python3"));
     let installed = versions.flat_map(|it| [it.join("site-packages"), it.join("dist-packages")]);
-    let listed = inherited("PYTHONPATH");
-    let packages = listed.iter().flat_map(env::split_paths).chain(installed);
+    let listed = command.get("PYTHONPATH");
+    let packages = listed.into_iter().flat_map(env::split_paths).chain(installed);
     let modules: BTreeSet<_> = packages
         .flat_map(|packages| entries(packages.join("mpi4py"), "MPI."))
         .filter(|path| path.extension() == Some("so".as_ref()))
@@ -96,6 +147,7 @@ fn mpi4py_of(interpreter: &Path, inherited: Inherited) -> Option<PathBuf> {
 /// The parts of MPI that a program will load.
 #[derive(Debug, Default)]
 pub(super) struct Libraries {
+    program: PathBuf,
     found: Vec<(String, PathBuf)>,
     /// They load when an interpreter asks for them, not before `main`.
     pub interpreted: bool,
@@ -105,20 +157,21 @@ pub(super) struct Libraries {
 
 impl Libraries {
     /// For a program that has nothing to do with MPI, this reads only the program's headers.
-    pub fn of(program: &Path, inherited: Inherited) -> Self {
+    pub fn of(command: &Command) -> Self {
         const FOLLOWED: [&str; 4] = ["libmpi", "libopen-pal", "libucp.", "libucs."];
+        let Some(program) = command.program() else { return Self::default() };
         let interpreted =
             program.file_name().is_some_and(|it| it.as_bytes().starts_with(b"python"));
-        let first = if interpreted { mpi4py_of(program, inherited) } else { Some(program.into()) };
+        let first = if interpreted { mpi4py_of(&program, command) } else { Some(program.clone()) };
         let mut unread = Vec::from_iter(first.and_then(|path| Object::read(&path)));
         let uses_hwloc =
             unread.iter().flat_map(|it| &it.needed).any(|it| it.starts_with("libhwloc"));
-        let mut libraries = Self { found: Vec::new(), interpreted, uses_hwloc };
+        let mut libraries = Self { program, found: Vec::new(), interpreted, uses_hwloc };
         while let Some(object) = unread.pop() {
             for name in &object.needed {
                 if FOLLOWED.iter().any(|prefix| name.starts_with(prefix))
                     && libraries.named(name).is_none()
-                    && let Some(path) = object.locate(name, inherited)
+                    && let Some(path) = object.locate(name, command)
                 {
                     unread.extend(Object::read(&path));
                     libraries.found.push((name.clone(), path));
@@ -126,6 +179,24 @@ impl Libraries {
             }
         }
         libraries
+    }
+
+    /// Whether the program might talk to processes outside its job. If unsure, it might.
+    pub fn may_reach_other_jobs(&self, command: &Command) -> bool {
+        let keeps_to_itself = || {
+            let (mut unread, mut seen) = (vec![self.program.clone()], BTreeSet::new());
+            while let Some(path) = unread.pop() {
+                let object = Object::read(&path).filter(|_| reaches_out(&path) == Some(false))?;
+                for name in &object.needed {
+                    if !RUNTIME.iter().any(|it| name.starts_with(it)) && seen.insert(name.clone()) {
+                        let path = object.locate(name, command);
+                        unread.push(path.filter(|_| seen.len() <= MAX_LIBRARIES)?);
+                    }
+                }
+            }
+            Some(())
+        };
+        command.get("LD_PRELOAD").is_some() || keeps_to_itself().is_none()
     }
 
     /// The library whose name starts with `prefix`.

@@ -1,6 +1,6 @@
 //! What a PMIx client is told about a job and its ranks.
 
-use std::{collections::HashMap, os::unix::ffi::OsStrExt, path::Path};
+use std::{collections::HashMap, ops::Range, os::unix::ffi::OsStrExt, path::Path};
 
 use forte_statemachine::Rank;
 
@@ -36,20 +36,18 @@ pub(super) fn write_job(out: &mut Writer, view: &View, machine: &Machine) {
 
 pub(super) fn write_job_entries(out: &mut Writer, view: &View) {
     let world = &view.world;
-    let list = |numbers: &mut dyn Iterator<Item = u32>| {
-        Value::text(numbers.map(|number| number.to_string()).collect::<Vec<_>>().join(" "))
+    let list = |number: fn(&Range<u32>) -> u32| {
+        let numbers: Vec<_> = world.apps.iter().map(|app| number(app).to_string()).collect();
+        Value::text(numbers.join(" "))
     };
-    let sizes = world.app_sizes.iter().copied();
-    let mut firsts =
-        sizes.clone().scan(0, |next, size| Some(std::mem::replace(next, *next + size)));
     out.entry("pmix.job.size", &Value::U32(world.size()))
         .entry("pmix.univ.size", &Value::U32(world.universe))
         .entry("pmix.max.size", &Value::U32(world.universe))
         .entry("pmix.num.nodes", &Value::U32(world.layout.nodes))
-        .entry("pmix.job.napps", &Value::U32(world.app_sizes.len() as u32))
+        .entry("pmix.job.napps", &Value::U32(world.apps.len() as u32))
         .entry("pmix.anlmap", &Value::text(world.layout.process_mapping()))
-        .entry("OMPI_APP_SIZES", &list(&mut sizes.clone()))
-        .entry("OMPI_FIRST_RANKS", &list(&mut firsts));
+        .entry("OMPI_APP_SIZES", &list(|app| app.end - app.start))
+        .entry("OMPI_FIRST_RANKS", &list(|app| app.start));
 }
 
 pub(super) fn write_rank_entries(out: &mut Writer, view: &View, rank: Rank, machine: &Machine) {
