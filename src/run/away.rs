@@ -1,55 +1,39 @@
-//! A standalone run's agents on other hosts: both ends of their channels.
+//! A standalone run's agents on other hosts.
 //!
 //! An agent's link is its outpost's channel, so it needs no open port, and its job ends there
 //! whenever the launcher does. Only ranks that call the API connect to the launcher, over TLS.
 
+mod agent;
+mod pulse;
+
 use std::{
     convert::Infallible,
-    fs::File,
     future::pending,
-    io::Write,
     net::{IpAddr, Ipv4Addr},
-    os::fd::AsRawFd,
-    path::PathBuf,
-    process::ExitCode,
     time::Duration,
 };
 
 use forte_launcher::{
     Runtime,
-    node::{self, Agent, Jobs, Nursery},
     preload::Shelf,
     protocol::{FromAgent, Link, ToAgent},
-    resources,
-    starters::{Beacon, Cause, Failure, NetworkError, Options, Outpost, Post, address_towards},
+    starters::{Beacon, Cause, Failure, NetworkError, Options, Outpost},
 };
 use forte_registry::net::{Acceptor, Authority, Channel, ClusterId, Endpoint, Token};
 use forte_statemachine::placement::DeclaredNode;
 use futures_util::future::try_join_all;
-use rustix::fs::{MemfdFlags, memfd_create};
-use serde::{Deserialize, Serialize};
-use tokio::{task::JoinSet, time::timeout};
+use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 
+pub use self::agent::{AgentOrder, be_agent};
 use crate::{
-    daemon::stop_signal,
-    error::{Error, Result, say},
+    error::{Result, say},
     mpirun::Invocation,
     outpost::Errand,
 };
 
-/// How long an agent looks for the launcher's best address. Most jobs never use it.
-const LOCATING: Duration = Duration::from_secs(1);
 /// How long the launcher waits for the agents to clean up. They finish without it too.
 const LEAVING: Duration = Duration::from_secs(3);
-
-#[derive(Serialize, Deserialize)]
-pub struct AgentOrder {
-    node: DeclaredNode,
-    needs_hardware: bool,
-    api: Beacon,
-    shelf: Option<Shelf>,
-}
 
 /// The launcher's end.
 pub struct Away {
@@ -143,7 +127,9 @@ async fn carry(
     channel: Channel,
     ending: CancellationToken,
 ) -> Result<(), Cause> {
-    let (mut sender, mut receiver) = channel.split();
+    let ((mut sender, mut receiver), (to_agent, pulsed)) = (channel.split(), mpsc::channel(1));
+    tokio::spawn(pulse::send(link.rx, to_agent));
+    let link = Link { tx: link.tx, rx: pulsed };
     if let Some(broken) = ending.run_until_cancelled(link.carry(&mut sender, &mut receiver)).await {
         return Err(broken.err().map_or(Cause::HungUp, Into::into));
     }
@@ -151,38 +137,4 @@ async fn carry(
     drop(sender);
     while receiver.recv().await?.is_some() {}
     Ok(())
-}
-
-/// The outpost's end.
-pub async fn be_agent(mut post: Post, order: AgentOrder, nursery: Nursery) -> Result<ExitCode> {
-    let AgentOrder { node, needs_hardware, api, shelf } = order;
-    let stop = stop_signal()?;
-    let located = timeout(LOCATING, api.locate()).await.ok().and_then(Result::ok);
-    let endpoint = located.or_else(|| api.candidates().into_iter().next());
-    let (_kept_open, ca) = in_memory(&api.ca).map_err(Error::io("store the CA certificate"))?;
-
-    let spec = node.describe(resources::this_machine(node.host.name.clone(), needs_hardware));
-    let mut config = node::Config::new(spec);
-    config.address = endpoint.as_ref().and_then(address_towards).unwrap_or(config.address);
-    (config.endpoints, config.ca) = (Vec::from_iter(endpoint.clone()), Some(ca));
-    let agent = Agent::start(config, nursery)?;
-    post.answer(Ok::<_, Error>(endpoint)).await?;
-
-    let ((ours, theirs), (mut sender, mut receiver)) = (Link::pair(), post.channel.split());
-    agent.link(ours);
-    tokio::select! {
-        _ = theirs.carry(&mut sender, &mut receiver) => {}
-        () = stop => {}
-    }
-    agent.stop(Jobs::End).await;
-    shelf.iter().for_each(Shelf::clear);
-    Ok(ExitCode::SUCCESS)
-}
-
-/// A file that ranks can open by name, and that goes with this process however that ends.
-fn in_memory(text: &str) -> std::io::Result<(File, PathBuf)> {
-    let mut file = File::from(memfd_create(c"ca.pem", MemfdFlags::CLOEXEC)?);
-    file.write_all(text.as_bytes())?;
-    let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
-    Ok((file, path.into()))
 }

@@ -80,7 +80,8 @@ fn ranks_run_on_their_hosts_and_reach_the_runtime_over_tls() {
     assert_eq!(site.calls(), ["launcher h2", "launcher me@h1.lab"]);
     let arguments = site.read("ssh.arguments");
     assert!(
-        arguments.contains("-T -x -oBatchMode=yes -oPort=2222 me@h1.lab exec /bin/sh -s\n"),
+        arguments
+            .contains("-T -x -oBatchMode=yes -oRemoteCommand=none -oPort=2222 me@h1.lab exec "),
         "{arguments}"
     );
     site.is_left_clean();

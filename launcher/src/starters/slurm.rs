@@ -33,15 +33,31 @@ const STEP_OPTIONS: [&str; 11] = [
     "--input=all",
     "--export=ALL",
 ];
-/// Settings for the user's own steps, which would hide the tasks' reports or narrow their CPUs.
-const NOT_INHERITED: [&str; 7] = [
+/// Settings for the user's own steps. See "INPUT ENVIRONMENT VARIABLES" in srun(1).
+const NOT_INHERITED: [&str; 20] = [
+    // These would hide what the tasks report.
     "SLURM_LABELIO",
-    "SLURM_UNBUFFEREDIO",
+    "SLURM_STDERRMODE",
     "SLURM_STDOUTMODE",
-    "SLURM_DISTRIBUTION",
-    "SLURM_CPUS_PER_TASK",
-    "SRUN_CPUS_PER_TASK",
+    "SLURM_UNBUFFEREDIO",
+    "SRUN_ERROR",
     "SRUN_OUTPUT",
+    // These would give a node's one task only one rank's share of it.
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_GPUS",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_GPU_BIND",
+    "SLURM_MEM_BIND",
+    "SLURM_TRES_BIND",
+    "SLURM_TRES_PER_TASK",
+    "SRUN_CPUS_PER_TASK",
+    // These contradict our options.
+    "SLURM_DISTRIBUTION",
+    "SLURM_EXACT",
+    "SLURM_EXCLUSIVE",
+    "SLURM_HINT",
+    "SLURM_HOSTFILE",
+    "SLURM_NTASKS_PER_GPU",
 ];
 
 pub(super) struct Slurm;

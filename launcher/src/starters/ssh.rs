@@ -61,6 +61,8 @@ impl Client {
             .args(words)
             .args(["-T", "-x", "-oBatchMode=yes"])
             .env("SSH_ASKPASS_REQUIRE", "never");
+        // A `RemoteCommand` in the user's configuration would have ssh refuse ours.
+        command.arg("-oRemoteCommand=none");
         command.args(node.port.map(|port| format!("-oPort={port}")));
         let user = node.user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
         command.arg(format!("{user}{}", node.host.name)).arg(format!("exec {}", SHELL.join(" ")));

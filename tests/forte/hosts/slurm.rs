@@ -32,6 +32,8 @@ fn a_job_fills_its_allocation_through_srun() {
         std::fs::copy(mpi.check(), hosts.lan.path("login", "/root/check")).unwrap();
         assert!(allocated(&hosts, "forte run ./check 6").ok().stdout.starts_with("ok size=6"));
     }
+    let meant_for_srun = "SLURM_EXACT=1 SLURM_EXCLUSIVE=1 SLURM_GPUS_PER_TASK=1 SLURM_LABELIO=1";
+    allocated(&hosts, &format!("{meant_for_srun} forte run true")).ok();
     let refused = allocated(&hosts, " SLURM_JOB_ID=999 forte run true");
     refused.exits(125).says("srun ended").says("999");
 }

@@ -23,6 +23,7 @@ const CHECKED: &str = "ok size=8 sum=36 nodes=4\n";
 fn open_mpi_runs_across_four_hosts() {
     let hosts = Hosts::new(4);
     hosts.install(&Mpi::OpenMpi.check());
+    hosts.write("login", "/root/.ssh/config", "RemoteCommand tmux\nRequestTTY force\n");
     assert_eq!(
         hosts.sh("login", &format!("{RUN_ON_FOUR} mpi_check 8 4")).finish().ok().stdout,
         CHECKED
@@ -171,6 +172,30 @@ fn a_replicated_job_survives_the_host_that_started_it() {
     hosts.boot("login");
     are_left_clean(&hosts);
     hosts.sh("host3", "test ! -e once").finish().ok();
+}
+
+#[test]
+#[ignore = "needs root and OpenSSH"]
+fn ranks_end_when_their_launchers_host_vanishes_but_not_while_it_is_stopped() {
+    let mut hosts = Hosts::new(3);
+    let launch = |from: &str, to: &str| {
+        let script = "echo up; until [ -e /mnt/go ]; do sleep 0.2; done; echo done";
+        let run = format!("forte run --host {to} sh -c '{script}' & echo $! >pid; wait $!");
+        let launcher = hosts.sh(from, &run).start();
+        launcher.wait_for_stdout("up", 1);
+        launcher
+    };
+    let (stopped, _vanishing) = (launch("login", "host1"), launch("host2", "host3"));
+    hosts.sh("login", "kill -STOP $(cat pid)").finish().ok();
+    // It is silent for as long as the other, which is time enough to be given up on.
+    hosts.crash("host2");
+    let is_ssh = |name: &String| name.starts_with("sshd");
+    wait_until("host3's ranks to end", || hosts.processes("host3").iter().all(is_ssh));
+    let asked = hosts.sh("host1", "ss -Htn 'sport != 22'").finish().ok().stdout;
+    assert!(asked.contains(&hosts.lan.address("login")), "{asked}");
+
+    hosts.sh("login", "touch /mnt/go; kill -CONT $(cat pid)").finish().ok();
+    assert_eq!(stopped.finish().ok().stdout, "up\ndone\n");
 }
 
 #[test]

@@ -1,0 +1,68 @@
+//! An outpost as the agent of a standalone run.
+
+use std::{fs::File, io::Write, os::fd::AsRawFd, path::PathBuf, process::ExitCode, time::Duration};
+
+use forte_launcher::{
+    node::{self, Agent, Jobs, Nursery},
+    preload::Shelf,
+    protocol::Link,
+    resources,
+    starters::{Beacon, Post, address_towards},
+};
+use forte_statemachine::placement::DeclaredNode;
+use rustix::fs::{MemfdFlags, memfd_create};
+use serde::{Deserialize, Serialize};
+use tokio::{sync::mpsc, time::timeout};
+
+use super::pulse;
+use crate::{
+    daemon::stop_signal,
+    error::{Error, Result},
+};
+
+/// How long an agent looks for the launcher's best address. Most jobs never use it.
+const LOCATING: Duration = Duration::from_secs(1);
+
+#[derive(Serialize, Deserialize)]
+pub struct AgentOrder {
+    pub(super) node: DeclaredNode,
+    pub(super) needs_hardware: bool,
+    pub(super) api: Beacon,
+    pub(super) shelf: Option<Shelf>,
+}
+
+/// Serves the launcher until it ends or vanishes, and then ends its jobs.
+pub async fn be_agent(mut post: Post, order: AgentOrder, nursery: Nursery) -> Result<ExitCode> {
+    let AgentOrder { node, needs_hardware, api, shelf } = order;
+    let stop = stop_signal()?;
+    let located = timeout(LOCATING, api.locate()).await.ok().and_then(Result::ok);
+    let endpoint = located.or_else(|| api.candidates().into_iter().next());
+    let (_kept_open, ca) = in_memory(&api.ca).map_err(Error::io("store the CA certificate"))?;
+
+    let spec = node.describe(resources::this_machine(node.host.name.clone(), needs_hardware));
+    let mut config = node::Config::new(spec);
+    config.address = endpoint.as_ref().and_then(address_towards).unwrap_or(config.address);
+    (config.endpoints, config.ca) = (Vec::from_iter(endpoint.clone()), Some(ca));
+    let agent = Agent::start(config, nursery)?;
+    post.answer(Ok::<_, Error>(&endpoint)).await?;
+
+    let (mut sender, mut receiver) = post.channel.split();
+    let ((ours, theirs), (to_agent, watched)) = (Link::pair(), mpsc::channel(1));
+    agent.link(Link { tx: ours.tx, rx: watched });
+    tokio::select! {
+        _ = theirs.carry(&mut sender, &mut receiver) => {}
+        () = pulse::watch(ours.rx, to_agent, endpoint) => {}
+        () = stop => {}
+    }
+    agent.stop(Jobs::End).await;
+    shelf.iter().for_each(Shelf::clear);
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A file that ranks can open by name, and that goes with this process however that ends.
+fn in_memory(text: &str) -> std::io::Result<(File, PathBuf)> {
+    let mut file = File::from(memfd_create(c"ca.pem", MemfdFlags::CLOEXEC)?);
+    file.write_all(text.as_bytes())?;
+    let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+    Ok((file, path.into()))
+}
