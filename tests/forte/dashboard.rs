@@ -36,17 +36,19 @@ fn it_shows_why_a_job_is_stuck_outlasts_its_server_and_replays_the_past() {
         forte gate wait solve"
     );
     site.detach("-n 32 --job-name ocean-model", &script);
-    browser.sees("[aria-label=Jobs]", "running");
+    browser.sees("[aria-label=Jobs] tbody", "running");
     browser.click("a[href='#/jobs/1']");
     browser.sees(".explanation", "gate solve: 30 of 32; missing ranks 17 and 20 on node3, for ");
     browser.sees("[aria-label=Ranks]", "2 missing");
     browser.sees(".output", "waiting for /scratch");
     assert_eq!(browser.errors(), json!([]));
 
-    let servers = site.json("cluster status")["servers"].take();
-    let own = servers.as_array().unwrap().iter().find(|entry| entry["endpoint"] == server).unwrap();
+    let own = wait_for("the dashboard's server to answer", || {
+        let servers = site.json("cluster status")["servers"].take();
+        servers.as_array()?.iter().find(|it| it["endpoint"] == server && it["up"] == true).cloned()
+    });
     site.forte(&format!("cluster transfer {}", own["id"])).finish().ok();
-    Site::kill(own);
+    Site::kill(&own);
     browser.sees("[aria-label=Timeline]", "failover to server");
     browser.photograph("job");
     site.write("go", "");

@@ -68,9 +68,11 @@ export function jobPage(connection, id, changed) {
 
   /** @param {number | undefined} at */
   async function load(at) {
-    /** @type {[Job, {gates: Gate[]}, {nodes: JobNode[]}]} */
-    const [job, { gates }, { nodes }] = await Promise.all([
-      connection.get(path, { at }),
+    // First, because a job that is seen to have ended is never loaded again.
+    /** @type {Job} */
+    const job = await connection.get(path, { at });
+    /** @type {[{gates: Gate[]}, {nodes: JobNode[]}]} */
+    const [{ gates }, { nodes }] = await Promise.all([
       connection.get(`${path}/gates`, { at }),
       connection.get(`${path}/nodes`, { at }),
     ]);

@@ -76,13 +76,14 @@ impl Browser {
     /// Waits until the element that `selector` finds shows `text`.
     #[track_caller]
     pub fn sees(&self, selector: &str, text: &str) {
-        let shown = format!("document.querySelector({})?.innerText ?? ''", json!(selector));
+        let shown = format!("document.querySelector({})?.innerText", json!(selector));
         wait_until(&format!("{text:?} in {selector}"), || {
-            self.evaluate(&shown).as_str().unwrap().contains(text)
+            self.evaluate(&shown).as_str().is_some_and(|shown| shown.contains(text))
         });
     }
 
     fn element(&self, selector: &str) -> String {
+        self.sees(selector, "");
         let found = self.post("element", json!({"using": "css selector", "value": selector}));
         format!("element/{}", found.as_object().unwrap().values().next().unwrap().as_str().unwrap())
     }
