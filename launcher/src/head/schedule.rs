@@ -248,7 +248,7 @@ fn missing_nodes(state: &State, error: &PlacementError) -> String {
 mod tests {
     use std::net::Ipv4Addr;
 
-    use forte_statemachine::{Registration, placement::NodeSpec};
+    use forte_statemachine::{Registration, Report, placement::NodeSpec};
     use serde_json::{Value, json};
     use uuid::Uuid;
 
@@ -269,7 +269,7 @@ mod tests {
         }
 
         fn submit(&mut self, procs: u32, mut spec: Value) {
-            spec["apps"] = json!([{"argv": ["app"], "procs": procs}]);
+            spec["apps"] = json!([{"argv": ["app"], "procs": procs, "restart": {"max_global": 1}}]);
             let spec = serde_json::from_value(spec).unwrap();
             self.tell(Time(0), Fact::Submitted { spec, uuid: Uuid::nil() });
         }
@@ -277,7 +277,10 @@ mod tests {
         /// Schedules until nothing more happens, and lists the jobs that then have a place.
         fn placed_at(&mut self, now: Time) -> Vec<u64> {
             while self.1.is_stale(&self.0, now) {
-                self.1.plan(&self.0, now, true).into_iter().for_each(|fact| self.tell(now, fact));
+                for fact in self.1.plan(&self.0, now, true) {
+                    // An earlier fact of the same pass may have ended its job.
+                    let _ = self.0.apply(now, fact, &mut Vec::new());
+                }
             }
             self.0.jobs(None).filter(|job| !job.is_queued()).map(|job| job.id.0).collect()
         }
@@ -292,6 +295,21 @@ mod tests {
         assert_eq!(queue.placed_at(Time(0)), [601]);
         queue.join("b");
         assert_eq!(queue.placed_at(Time(0)), [1, 601]);
+    }
+
+    #[test]
+    fn of_two_jobs_that_need_each_others_slots_the_younger_gives_way() {
+        let mut queue = Queue::default();
+        ["a", "b"].into_iter().for_each(|node| queue.join(node));
+        (0..2).for_each(|_| queue.submit(4, json!({})));
+        assert_eq!(queue.placed_at(Time(0)), [1, 2]);
+        for (job, node) in [(1, "a"), (2, "b")] {
+            let run = queue.0.job(JobId(job)).unwrap().run_id();
+            let report = Report { lost: true, ..Report::default() };
+            queue.tell(Time(0), Fact::Reported { run, node: node.into(), report });
+        }
+        assert_eq!(queue.placed_at(Time(0)), [1]);
+        assert!(queue.0.job(JobId(1)).unwrap().run.homeless.is_empty());
     }
 
     #[test]

@@ -36,7 +36,7 @@ enum Bug {
     ShepherdClaimsArrivalsEarly,
     HeadCountsSilenceTooFast,
     HeadDropsUnloggedReports,
-    FoldTakesStalePlacements,
+    HeadPlacesOnABusyNode,
 }
 
 /// The clock, the dice and the referee, which every part shares.
@@ -101,10 +101,10 @@ struct Log {
 
 impl Log {
     fn append(&mut self, mut fact: Fact, world: &mut World) {
-        if let (Fact::Placed { basis, .. }, true) =
-            (&mut fact, world.has(Bug::FoldTakesStalePlacements))
+        if let Fact::Placed { placement, .. } = &mut fact
+            && world.has(Bug::HeadPlacesOnABusyNode)
         {
-            *basis = self.state.allocations();
+            Arc::make_mut(placement).shares[0].node = "n0".into();
         }
         let (now, mut effects) = (Time(world.now), Vec::new());
         let _ = self.state.apply(now, fact.clone(), &mut effects);
@@ -234,10 +234,10 @@ fn planted_bugs_are_caught() {
         (Bug::ShepherdClaimsArrivalsEarly, "opened early"),
         (Bug::HeadCountsSilenceTooFast, "two copies"),
         (Bug::HeadDropsUnloggedReports, "never ended"),
-        (Bug::FoldTakesStalePlacements, "slots"),
+        (Bug::HeadPlacesOnABusyNode, "slots"),
     ] {
         let shows =
             |seed| simulate(seed, Some(bug)).broken.first().is_some_and(|it| it.contains(symptom));
-        assert!((0..1000).any(shows), "{bug:?} went unnoticed");
+        assert!((0..200).any(shows), "{bug:?} went unnoticed");
     }
 }

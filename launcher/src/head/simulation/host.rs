@@ -174,6 +174,8 @@ impl Host {
 struct Shepherd {
     run: RunId,
     is_mpi: bool,
+    /// The steps that a rank takes on average. Some jobs must outlast a lease.
+    lifetime: u64,
     directive: Directive,
     lease: Option<u64>,
     ranks: BTreeMap<Rank, Member>,
@@ -193,6 +195,7 @@ impl Shepherd {
         Self {
             run: assignment.run,
             is_mpi: *assignment.spec.apps[0].argv[0] == *"mpi",
+            lifetime: if assignment.run.job.0.is_multiple_of(3) { 100 } else { 20 },
             directive,
             lease: assignment.spec.lease().map(|_| 0),
             ranks: assignment.share.ranks.iter().map(|rank| (rank, Member::default())).collect(),
@@ -223,14 +226,14 @@ impl Shepherd {
             if !std::mem::replace(&mut member.started, true) {
                 world.referee.started(process);
                 self.has_news = true;
-            } else if world.fault(80) {
+            } else if world.fault(3 * self.lifetime) {
                 leaving = Some((rank, Exit::Code(1)));
             } else if self.is_mpi && self.directive.fences_open == 0 {
                 if !member.in_fence && world.roll(3) == 0 {
                     world.referee.fenced(process);
                     (member.in_fence, self.has_news) = (true, true);
                 }
-            } else if world.roll(25) == 0 {
+            } else if world.roll(self.lifetime) == 0 {
                 leaving = Some((rank, Exit::SUCCESS));
             }
         }
