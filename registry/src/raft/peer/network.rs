@@ -32,8 +32,8 @@ use crate::{
     },
 };
 
-/// Far longer than openraft suggests: it goes by its own timers anyway, and giving up on a peer
-/// that is merely slow only adds the cost of a new connection.
+/// Far longer than openraft suggests. Giving up on a peer that is merely slow would add the cost
+/// of a new connection, and pre-vote keeps one that misses its heartbeats from unseating the leader.
 const DEADLINE: Duration = Duration::from_secs(1);
 
 /// The time that each byte of entries adds to the deadline: 2 MB/s.

@@ -10,7 +10,7 @@
 
 use std::time::Duration;
 
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, stream::Fuse};
 use openraft::raft::AppendEntriesRequest;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -25,7 +25,8 @@ const STREAK: u32 = 8;
 type Append = AppendEntriesRequest<Types>;
 
 pub struct Pace<S> {
-    requests: S,
+    /// Its end may be met while a request is held, and then again.
+    requests: Fuse<S>,
     streak: u32,
     is_trailing: bool,
 }
@@ -39,7 +40,7 @@ pub struct Paced {
 
 impl<S: Stream<Item = Append> + Unpin> Pace<S> {
     pub fn new(requests: S) -> Self {
-        Self { requests, streak: 0, is_trailing: false }
+        Self { requests: requests.fuse(), streak: 0, is_trailing: false }
     }
 
     pub async fn next(&mut self, is_awaited: impl Fn() -> bool) -> Option<Paced> {
@@ -109,6 +110,15 @@ mod tests {
         let mut pace = Pace { streak: STREAK, ..Pace::new(requests) };
         assert_eq!(pace.next(|| false).await.unwrap().request.leader_commit, at(4));
         assert_eq!(pace.streak, 0);
+    }
+
+    #[tokio::test]
+    async fn a_stream_that_ends_while_news_is_held_is_not_polled_again() {
+        // Like openraft's, this kind panics if it is.
+        let requests = stream::unfold(Some(append(5..5, 4)), async |last| Some((last?, None)));
+        let mut pace = Pace { streak: STREAK, ..Pace::new(Box::pin(requests)) };
+        assert!(pace.next(|| false).await.is_some());
+        assert!(pace.next(|| false).await.is_none());
     }
 
     #[tokio::test]
