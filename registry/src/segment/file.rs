@@ -55,6 +55,9 @@ impl SegmentFile {
     /// Opens a file and finds its records. If it is the last, cuts off a torn tail.
     pub fn recover(path: &Path, is_last: bool) -> Result<(Self, Vec<u32>), Error> {
         let mut file = File::options().read(true).write(true).open(path).at(path)?;
+        if is_last {
+            disk::drop_cache(&file).at(path)?;
+        }
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).at(path)?;
         let path = path.to_owned();

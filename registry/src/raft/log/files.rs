@@ -56,6 +56,9 @@ impl LogFiles {
         if fs::read_dir(&dir).at(&dir)?.next().is_none() {
             return Err(stored::damaged(&dir, 0, "its files are missing"));
         }
+        stored::require(&vote_path)?;
+        let vote_file = File::options().write(true).open(&vote_path).at(&vote_path)?;
+        disk::drop_cache(&vote_file).at(&vote_path)?;
         let state: VoteFile = stored::unseal(&vote_path)?;
         let mut segments = Segments::open(&dir, LAYOUT)?;
         let first_needed = state.purged.map_or(0, |purged| purged.index + 1);
@@ -65,7 +68,6 @@ impl LogFiles {
         if segments.next() < first_needed {
             segments.reset(first_needed)?;
         }
-        let vote_file = File::options().write(true).open(&vote_path).at(&vote_path)?;
         // A server that was killed may have left a vote that is readable but not yet durable.
         vote_file.sync_data().at(&vote_path)?;
         Ok(Self { segments, dir, vote_path, vote_file, state })
