@@ -20,7 +20,9 @@ const FILE_BYTES: u64 = 8 << 20;
 pub fn start(path: PathBuf) -> Result<()> {
     let filter = match std::env::var("FORTE_LOG") {
         Ok(text) => text.parse().map_err(Error::LogFilter)?,
-        Err(_) => Targets::new().with_target("forte", Level::INFO),
+        // The second tells of a follower that has lost entries.
+        Err(_) => Targets::new()
+            .with_targets([("forte", Level::INFO), ("openraft::progress", Level::WARN)]),
     };
     let file = Rotating::open(path.clone(), FILE_BYTES);
     let file = file.map_err(Error::io(format!("open {}", path.display())))?;

@@ -103,7 +103,7 @@ pub fn for_openraft() -> openraft::Config {
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
         max_payload_entries: 4096,
-        // A follower whose disk lost synced data must not crash the leader that notices.
+        // Without this, a follower that dropped a tail which it took for torn could never catch up.
         allow_log_reversion: Some(true),
         ..openraft::Config::default()
     }
