@@ -9,6 +9,8 @@ use std::{collections::HashMap, fs, io, os::unix::fs::PermissionsExt, path::Path
 use crate::{Event, Seq, segment::disk};
 
 const CACHE_BYTES: u64 = 8 << 20;
+/// Nothing depends on sled's syncs, but the thread that makes them also frees its space.
+const FLUSH_EVERY_MS: u64 = 30_000;
 
 pub(super) struct Index {
     /// The last event taken into account.
@@ -25,7 +27,8 @@ impl Index {
             fs::remove_dir_all(dir)?;
         }
         disk::create_dir(&dir.join("blobs"))?;
-        let closed = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).open()?;
+        let config = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES);
+        let closed = config.flush_every_ms(Some(FLUSH_EVERY_MS)).open()?;
         // sled leaves its files' modes to the umask.
         for entry in fs::read_dir(dir)? {
             let path = entry?.path();
