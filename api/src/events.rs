@@ -92,8 +92,7 @@ async fn follow_events(
     };
     let subscription = registry.subscribe(after, filter)?;
     // Whoever starts "now" must learn when that was, or could not resume without a gap.
-    let prelude = if asked.is_some() { ":\n\n".to_owned() } else { format!("id: {after}\n\n") };
-    Ok(stream(&api, principal, prelude.into(), subscription))
+    Ok(stream(&api, principal, format!("id: {after}\n\n").into(), subscription))
 }
 
 /// Skips the history before a job, which may be long, or discarded while the job's own is whole.
