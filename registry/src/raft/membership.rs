@@ -13,9 +13,6 @@ use crate::net::{Endpoint, ServerId};
 
 const POLL: Duration = Duration::from_millis(10);
 
-/// How long a successor has to take over.
-const HANDOVER: Duration = Duration::from_secs(1);
-
 /// The caller should ask again, of whoever leads by then.
 const ASK_AGAIN: ChangeError = ChangeError::Unavailable(Error::NoLeader);
 
@@ -144,7 +141,7 @@ impl Server {
         let term = leadership.borrow().term;
         self.raft.trigger().transfer_leader(to).await.map_err(|_| ASK_AGAIN)?;
         let settled = |now: &Leadership| now.term > term && now.leader.is_some();
-        match timeout(HANDOVER, leadership.wait_for(settled)).await {
+        match timeout(self.patience, leadership.wait_for(settled)).await {
             Ok(Ok(now)) if now.leader == Some(to) => Ok(()),
             _ => Err(ASK_AGAIN),
         }

@@ -226,10 +226,18 @@ impl Replica {
             outcome = self.unless_stopped(Box::pin(asking)) => outcome??,
             () = giving_up => return Err(Error::NoLeader.into()),
         };
-        // The change is made either way; a server that it removed never applies it.
-        if !matches!(errand, Errand::Change(Change::Remove(id)) if id == server.id) {
-            timeout(server.patience, server.applier.wait_for(index)).await.ok();
-        }
+        let learned = async {
+            match errand {
+                // A server that was removed never applies that.
+                Errand::Change(Change::Remove(id)) if id == server.id => {}
+                Errand::Change(Change::LeadBy(id)) => {
+                    self.leadership().wait_for(|now| now.leader == Some(id)).await.ok();
+                }
+                _ => server.applier.wait_for(index).await,
+            }
+        };
+        // The change is made either way.
+        timeout(server.patience, learned).await.ok();
         Ok(())
     }
 
