@@ -181,9 +181,9 @@ async fn submit_job(
     if let Principal::Rank(run) = &principal {
         api.authorize(&principal, *spec.parent.get_or_insert(run.job)).await?;
     }
-    let id = api.runtime.submit(Request { id: request, principal }, spec).await?;
-    let view = api.runtime.job(id, JobView::of).await?;
-    Ok((StatusCode::CREATED, [(header::LOCATION, format!("/v1/jobs/{id}"))], Json(view)))
+    let job = api.runtime.submit(Request { id: request, principal }, spec).await?;
+    let location = [(header::LOCATION, format!("/v1/jobs/{}", job.id))];
+    Ok((StatusCode::CREATED, location, Json(JobView::of(&job))))
 }
 
 /// Get a job

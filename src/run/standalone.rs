@@ -114,7 +114,7 @@ impl Host for Standalone {
     const OUTLIVES_CLIENT: bool = false;
 
     async fn submit(&self, spec: JobSpec) -> Result<JobId> {
-        Ok(self.runtime.submit(Request::once(), spec).await?)
+        Ok(self.runtime.submit(Request::once(), spec).await?.id)
     }
 
     async fn command(&self, job: JobId, command: Command) -> Result<()> {

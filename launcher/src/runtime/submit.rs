@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use forte_statemachine::{
-    Accepted, Fact, Io, Job, JobId, JobSpec, Rejection, Stdin,
+    Accepted, Fact, Io, Job, JobSpec, Rejection, Stdin,
     placement::{Host, Plan},
 };
 use uuid::Uuid;
@@ -13,7 +13,7 @@ use crate::{Error, head};
 
 impl Runtime {
     /// Submits a job. Once this returns, the job survives whatever the cluster survives.
-    pub async fn submit(&self, request: Request, mut spec: JobSpec) -> Result<JobId, Error> {
+    pub async fn submit(&self, request: Request, mut spec: JobSpec) -> Result<Arc<Job>, Error> {
         spec.check().map_err(Rejection::from)?;
         if let Some(parent) = spec.parent {
             self.state(|state| state.live(parent).map(|parent| inherit(&mut spec, parent)))
@@ -26,7 +26,8 @@ impl Runtime {
             self.admit(&spec).await?;
         }
         match self.propose(request, Fact::Submitted { spec, uuid: Uuid::new_v4() }).await? {
-            Accepted::Job(id) => Ok(id),
+            // The proposal has brought this member up to date, so no barrier is needed.
+            Accepted::Job(id) => self.watch_job(id, |job| Some(job.clone())).await,
             _ => Err(super::request_reused()),
         }
     }
@@ -40,6 +41,7 @@ impl Runtime {
 
 /// Fills in what a child, or a tool beside a job, leaves to its parent.
 fn inherit(spec: &mut JobSpec, parent: &Job) {
+    spec.umask = spec.umask.or(parent.spec.umask);
     if spec.beside {
         if spec.plan.hosts.is_empty() {
             let shares = parent.run.shares.iter().filter(|(_, share)| !share.abandoned);

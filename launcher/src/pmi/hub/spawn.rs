@@ -44,7 +44,7 @@ impl Caller {
         let request = Request { id: self.id, principal: Principal::Rank(self.run) };
         let child = match self.runtime.submit(request, JobSpec { parent: Some(job), ..spec }).await
         {
-            Ok(child) => child,
+            Ok(child) => child.id,
             Err(Error::Registry(error)) => return Err(error.into()),
             Err(error) => return Err(refused(&error)),
         };
