@@ -56,7 +56,7 @@ fn a_restart_goes_on_under_the_next_leader() {
     let script = format!(
         "[ $FORTE_ATTEMPT = 1 ] && exec {WHERE}
          trap 'echo stopping; {AWAIT_GO}; exit' TERM
-         forte gate wait up; [ $FORTE_RANK = 0 ] && exit 1; sleep 600 & wait"
+         forte gate wait up; [ $FORTE_RANK = 0 ] && exit 1; {IDLE}"
     );
     let running = site.run("-n 2 --max-restarts 1 --grace 60", &script).start();
     running.wait_for_stdout("stopping", 1);
@@ -78,6 +78,20 @@ fn a_spare_takes_over_from_a_lost_node_once_its_rank_is_surely_dead() {
     signal(agent, Signal::CONT);
     let lines = ["0 0 node1", "0 1 node2", "1 0 node3", "1 1 node2"];
     assert_eq!(running.finish().ok().sorted_lines(), lines);
+}
+
+#[test]
+fn a_shepherd_that_is_stuck_on_a_file_does_not_let_its_rank_outlast_the_lease() {
+    let site = cluster(1);
+    // Nobody reads this, so a write to it hangs as one to a dead file server would.
+    let file = site.path("out/1/rank.0/stdout");
+    std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, &file, 0o600.into()).unwrap();
+    let _unread = std::fs::File::options().read(true).write(true).open(file).unwrap();
+
+    site.detach("-n 1 --max-restarts 1 --lease 3 --output-filename out", "echo $$ >>pid; exec yes");
+    let rank = wait_for("the rank", || site.read("pid").lines().next()?.parse().ok());
+    wait_until("the lease to end the rank", || !is_alive(rank));
 }
 
 #[test]

@@ -16,7 +16,7 @@ pub use hosts::Hosts;
 pub use http::{Http, column};
 pub use mpi::{Mpi, ON_LOOPBACK};
 pub use process::{Drive, FORTE, Finished, Running, command, is_alive, process_state, signal};
-pub use ranks::{AWAIT_GO, noise, process_status};
+pub use ranks::{AWAIT_GO, IDLE, noise, process_status};
 pub use rustix::process::Signal;
 pub use site::{MARK, Site, everywhere};
 

@@ -8,6 +8,7 @@
 //! If its agent goes, a shepherd with a [`Home`] carries on and waits to be adopted, for as long
 //! as its home exists. Any other ends its run and exits.
 
+mod alarm;
 mod capture;
 mod connection;
 mod environment;

@@ -45,6 +45,9 @@ pub fn process_status(pid: u32, field: &str) -> u32 {
 /// Script that waits until the test creates the file `go`.
 pub const AWAIT_GO: &str = "until [ -e go ]; do sleep 0.02; done";
 
+/// Idles, but runs traps at once. Each sleep is short, since one that is being forked misses a signal.
+pub const IDLE: &str = "while :; do sleep 0.1 & wait; done";
+
 /// Bytes of every value, in no short cycle.
 pub fn noise(length: usize) -> Vec<u8> {
     let words =

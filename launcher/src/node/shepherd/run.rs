@@ -165,7 +165,7 @@ impl Run {
     /// When [`Self::advance`] next has work, if nothing happens before.
     pub fn due(&self, now: Instant, may_report: bool) -> Option<Instant> {
         let running = self.roster.any_running();
-        let lease = self.lease_left().filter(|left| running && !left.is_zero());
+        let lease = self.lease_left().filter(|left| !left.is_zero());
         let starts = self.roster.waiting().map(|(_, at)| at).filter(|_| self.may_start());
         let kills = self.roster.members.values().filter_map(|member| member.kill_at);
         let others = [

@@ -6,7 +6,7 @@ use forte_statemachine::{Exit, Rank, Signal};
 use rustix::process::kill_process;
 
 use super::{Run, Stacks, State};
-use crate::node::tree;
+use crate::node::{shepherd::alarm, tree};
 
 /// How long a background process may go on writing after the last rank has exited by itself.
 const LAST_WORDS: Duration = Duration::from_millis(250);
@@ -91,7 +91,10 @@ impl Run {
     }
 
     pub(super) fn enforce_lease(&mut self) {
-        if self.lease_left() == Some(Duration::ZERO) && !self.suspended {
+        let Some(left) = self.lease_left() else { return };
+        let stays_suspended = self.suspended && self.start.directive.suspended;
+        alarm::set(Some(left).filter(|left| !left.is_zero() && !stays_suspended));
+        if left.is_zero() && !self.suspended {
             for (rank, _) in self.roster.running().collect::<Vec<_>>() {
                 self.condemn(rank, Exit::LeaseExpired, String::new());
             }
@@ -156,6 +159,9 @@ impl Run {
     pub fn release(&mut self, now: Instant) {
         self.stacks = None;
         self.roster.running().for_each(|(_, pid)| tree::signal_group(pid, libc::SIGKILL));
+        if self.lease.take().is_some() {
+            alarm::set(None);
+        }
         self.sweep(now);
         self.roster = Default::default();
         self.pmi = None;
