@@ -181,6 +181,10 @@ impl Draft {
         }
         spec.io.output_filename = spec.io.output_filename.map(|name| cwd.join(&*name).into());
         spec.cwd = Some(cwd.into());
+        // Setting the mask is the only call that tells it, and no other thread exists yet.
+        let mask = rustix::process::umask(0o077.into());
+        rustix::process::umask(mask);
+        spec.umask = Some(mask.bits() as u16);
         spec.io.attached = !client.detach;
         spec.io.stdin =
             self.stdin.unwrap_or(if client.detach { Stdin::None } else { Stdin::Rank(Rank(0)) });

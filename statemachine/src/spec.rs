@@ -40,6 +40,10 @@ pub struct JobSpec {
     /// Where ranks start; without it, the home directory on each node.
     #[serde(skip_serializing_if = "is_default")]
     pub cwd: Option<OsText>,
+    /// The ranks' umask, as a number; without it, the agent's.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schema(maximum = 65535)]
+    pub umask: Option<u16>,
     /// How to map, rank and bind.
     #[serde(skip_serializing_if = "is_default")]
     pub plan: Plan,

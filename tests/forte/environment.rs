@@ -165,3 +165,12 @@ fn a_low_hard_descriptor_limit_is_refused_before_any_rank_starts() {
     assert_eq!(run(128).exits(2).says("ulimit -Hn 432").stdout, "");
     assert_eq!(run(432).ok().stdout.len(), 100);
 }
+
+#[test]
+fn ranks_get_the_submitters_umask() {
+    everywhere(|site| {
+        let mut submit = site.command("sh");
+        submit.args(["-c", "umask 026; forte run -n 1 sh -c umask"]);
+        assert_eq!(submit.finish().ok().stdout, "0026\n");
+    });
+}

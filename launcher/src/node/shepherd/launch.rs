@@ -175,6 +175,7 @@ impl Launch<'_> {
             environment: environment.entries(),
             directory: c_string(&directory)?,
             descriptor_limit: self.descriptor_limit,
+            umask: spec.umask.map(|mask| u32::from(mask).into()),
             debuggable: debug.stop_at_start || debug.stacks_on_timeout,
             stop_at_start: debug.stop_at_start,
         };

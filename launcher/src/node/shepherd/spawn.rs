@@ -20,10 +20,11 @@ use std::{
 };
 
 use rustix::{
+    fs::Mode,
     io::{Errno, fcntl_dupfd_cloexec},
     process::{
         PTracer, Pid, Resource, Rlimit, Signal, WaitOptions, chdir, getpid, getppid, getrlimit,
-        set_parent_process_death_signal, set_ptracer, setrlimit, setsid, waitpid,
+        set_parent_process_death_signal, set_ptracer, setpgid, setrlimit, umask, waitpid,
     },
     thread::futex,
 };
@@ -50,6 +51,7 @@ pub(super) struct Image {
     pub environment: Vec<CString>,
     pub directory: CString,
     pub descriptor_limit: Rlimit,
+    pub umask: Option<Mode>,
     /// Let any process of this user attach, where Yama would allow only ancestors.
     pub debuggable: bool,
     pub stop_at_start: bool,
@@ -123,7 +125,7 @@ impl<T> Spawner<T> {
         self.crowded.then(|| fcntl_dupfd_cloexec(&kept, LOW_END).ok()).flatten().unwrap_or(kept)
     }
 
-    /// Starts a process in a session of its own. It gets `descriptors` under the given numbers, in
+    /// Starts a process in a group of its own. It gets `descriptors` under the given numbers, in
     /// order, and otherwise only this process's standard streams. It is killed if this one dies.
     pub fn start(&mut self, tag: T, command: Command, descriptors: Vec<(Rc<OwnedFd>, RawFd)>) {
         // Children share `errno` with each other, so those in flight must fail alike if they fail.
@@ -233,7 +235,8 @@ impl Child {
         if getppid() != Some(self.parent) {
             return Err(process(Errno::SRCH));
         }
-        setsid().map_err(process)?;
+        // A session would cost far more, since the scheduler makes a group of its own for each.
+        setpgid(None, None).map_err(process)?;
         let descriptors = self.descriptors.iter().map(|(from, to)| (from.as_raw_fd(), *to));
         let needed = descriptors.clone().fold(PMI_FD, |highest, (from, _)| highest.max(from));
         // SAFETY: the child takes a table of its own, and closes descriptors only in that.
@@ -253,6 +256,7 @@ impl Child {
             .map_err(process)?;
         }
         setrlimit(Resource::Nofile, image.descriptor_limit).map_err(process)?;
+        image.umask.map(umask);
         if !cpus.is_empty() {
             // SAFETY: the mask is as long as the call is told.
             let bound =

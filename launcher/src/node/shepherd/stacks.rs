@@ -103,6 +103,7 @@ fn start_gdb(
         environment: environment.entries(),
         directory: c_string(root)?,
         descriptor_limit: getrlimit(Resource::Nofile),
+        umask: None,
         debuggable: false,
         stop_at_start: false,
     });
