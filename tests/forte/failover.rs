@@ -191,9 +191,9 @@ fn servers_and_agents_restart_in_turn_under_a_running_job() {
 #[test]
 fn a_handler_keeps_its_whole_grace_across_a_change_of_leader() {
     let site = Site::cluster(1, 1);
-    let script = r#"trap 'echo saving; until [ -e go ]; do sleep 0.02; done; echo saved; exit' TERM
-        echo ready; while :; do sleep 600 & wait; done"#;
-    let client = site.run("-n 1 --grace 600", script).start();
+    let script =
+        format!("trap 'echo saving; {AWAIT_GO}; echo saved; exit' TERM; echo ready; {IDLE}");
+    let client = site.run("-n 1 --grace 600", &script).start();
     client.wait_for_stdout("ready", 1);
     client.signal(Signal::TERM);
     client.wait_for_stdout("saving", 1);

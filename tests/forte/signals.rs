@@ -9,7 +9,7 @@ use crate::support::*;
 
 /// Starts two ranks with these traps, on different nodes if there are two, and gives their pids.
 fn start_idle(site: &Site, options: &str, traps: &str) -> (Running, Vec<u32>) {
-    let script = format!("{traps}\necho ready $$; while :; do sleep 600 & wait; done");
+    let script = format!("{traps}\necho ready $$; {IDLE}");
     let run = site.run(&format!("-n 2 --map-by node {options}"), &script).start();
     let ready = run.wait_for_stdout("\n", 2);
     (run, ready.split_whitespace().filter_map(|word| word.parse().ok()).collect())

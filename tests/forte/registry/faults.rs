@@ -95,7 +95,7 @@ async fn elections_do_not_postpone_a_lease() {
 #[tokio::test]
 async fn a_server_without_a_majority_ends_its_streams_and_answers_no_read() {
     let site = servers_only();
-    let alone = each_server(&site).remove(0).with_patience(Duration::ZERO);
+    let alone = each_server(&site).remove(0);
     client(&site).put(&key("app/k"), &1.into()).await.unwrap();
     let mut stream = alone.open(Call::get("/v1/watch")).await.unwrap();
 
@@ -107,6 +107,7 @@ async fn a_server_without_a_majority_ends_its_streams_and_answers_no_read() {
     }
     let said = String::from_utf8(said).unwrap();
     assert!(said.contains("event: error") && said.contains("cut off"), "{said}");
+    let alone = alone.with_patience(Duration::ZERO);
     assert!(alone.get(&key("app/k")).await.unwrap_err().is_transient());
 }
 

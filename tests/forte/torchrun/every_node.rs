@@ -79,7 +79,7 @@ fn rank_0_may_outlast_the_other_nodes_every_limit_and_the_leader() {
 #[test]
 fn a_node_that_is_stopped_lets_its_workers_save_and_ends_the_job() {
     let site = Site::cluster(1, 1);
-    let script = "trap 'echo saved; exit' TERM; echo started; sleep 600 & wait";
+    let script = &format!("trap 'echo saved; exit' TERM; echo started; {IDLE}");
     let nodes = [(); 2].map(|()| torchrun(&site, &format!("{C10D} --nnodes 2"), script).start());
     nodes.iter().for_each(|node| drop(node.wait_for_stdout("started", 1)));
     let [stopped, other] = nodes;
