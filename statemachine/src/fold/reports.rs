@@ -138,6 +138,13 @@ impl Fold<'_> {
             let failed = !exited.stopped && exited.exit != Exit::SUCCESS;
             let detail = exited.detail.clone();
             self.emit(Change::Exited { node: node.clone(), exited });
+            // A rank that has aborted may exit before it is stopped, which is no second failure.
+            let aborted = |it: &Failure| {
+                matches!(it.cause, Cause::Aborted { .. }) && ranks.is_subset(&it.ranks)
+            };
+            if self.job.run.failures.iter().any(aborted) {
+                continue;
+            }
             if fate == Fate::EndsUnfinalized {
                 self.fail_on(&node, Cause::Unfinalized, ranks, detail);
             } else if failed {

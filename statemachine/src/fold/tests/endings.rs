@@ -135,3 +135,12 @@ fn a_deposed_head_cannot_hand_out_the_same_slots() {
     story.tell(first).unwrap();
     assert_eq!(story.tell(second), Err(Rejection::Outdated));
 }
+
+#[test]
+fn a_rank_that_aborts_and_then_exits_has_failed_once() {
+    let (mut story, job) = Story::running(json!({}));
+    let abort = Some(Abort { rank: Rank(1), code: 7, message: String::new() });
+    story.report(job, "a", Report { abort, ..exited("1", Exit::Code(7)) });
+    let causes: Vec<_> = story.job(job).run.failures.into_iter().map(|it| it.cause).collect();
+    assert_eq!(causes, [Cause::Aborted { code: 7 }]);
+}
