@@ -5,7 +5,7 @@ use std::{
     collections::BTreeSet,
     path::{Path, PathBuf},
     process::Command,
-    sync::LazyLock,
+    sync::{LazyLock, Mutex},
     time::Duration,
 };
 
@@ -19,6 +19,8 @@ fn python(mpi: Mpi) -> PathBuf {
 
 /// Unpacks the source of the version that is installed for this library into the site.
 fn fetch_source(site: &Site, mpi: Mpi) -> PathBuf {
+    static FETCHING: Mutex<()> = Mutex::new(());
+    let _alone = FETCHING.lock();
     let mut ask = command(python(mpi));
     let version = ask.args(["-c", "import mpi4py; print(mpi4py.__version__)"]).finish().ok().stdout;
     let (version, cache) = (version.trim(), Path::new(env!("CARGO_TARGET_TMPDIR")));
@@ -53,7 +55,13 @@ fn passes_as_under_its_own_launcher(mpi: Mpi, ranks: u32, arguments: &str) {
     };
     let expected = LazyLock::new(|| with_job(mpi.launcher(&home)));
     everywhere(|site| {
-        let failed = with_job(site.run_mpi("--map-by node"));
+        let mut failed = with_job(site.run_mpi("--map-by node"));
+        if mpi == Mpi::OpenMpi && site.is_cluster() {
+            // Debian turns off the component for windows over TCP, so on two nodes these fail under
+            // `mpirun` too. `expected` is of one node.
+            let classes = [".TestWinAllocateWorld.", ".TestWinAllocateSharedWorld."];
+            failed.retain(|test| !classes.iter().any(|class| test.contains(class)));
+        }
         let ours: Vec<_> = failed.iter().filter(|test| !expected.contains(*test)).collect();
         assert!(ours.is_empty(), "{ours:#?}");
     });
