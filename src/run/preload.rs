@@ -1,7 +1,14 @@
 //! `--preload-*`. The job is held at its `mapped` gate while a small job beside it, with one rank
 //! on each node, reads the files from its standard input. So this works wherever jobs do.
+//!
+//! If the client dies meanwhile, the small job fails for want of input, and the held one is then
+//! cancelled by its `hold_timeout`.
 
-use std::{io, process::ExitCode};
+use std::{
+    io::{self, BufReader},
+    process::ExitCode,
+    time::Duration,
+};
 
 use forte_api::{Client, ClientError, EventQuery, JobQuery, NodeQuery};
 use forte_launcher::{
@@ -12,7 +19,11 @@ use forte_launcher::{
 };
 use forte_registry::Seq;
 use forte_statemachine::{
-    App, Change, GateName, Io, JobId, JobSpec, JobState, NodeState, Stdin, placement::Host,
+    App, Change, GateName, Io, JobId, JobSpec, JobState, NodeState, Span, Stdin, placement::Host,
+};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    stdio::stdin,
 };
 use uuid::Uuid;
 
@@ -23,6 +34,10 @@ use crate::{
 
 /// A rank's parent is a fork of the node's own Forte, wherever that is installed.
 const UNPACK: [&str; 2] = ["/proc/self/exe", "unpack"];
+/// How long the client may be silent, unless the job has a start-up timeout.
+const PATIENCE: Span = Span::from_secs(120);
+/// Tells `unpack` that, in milliseconds.
+const PATIENCE_VARIABLE: &str = "FORTE_PRELOAD_PATIENCE";
 
 pub struct Shipment {
     bundle: Bundle,
@@ -30,6 +45,7 @@ pub struct Shipment {
     to_all_nodes: bool,
     /// The user holds the job too.
     stays_held: bool,
+    patience: Span,
 }
 
 impl Shipment {
@@ -42,7 +58,9 @@ impl Shipment {
         let bundle = Bundle::gather(wanted, spec, shelf.lot())?;
         let stays_held = spec.hold.contains(&GateName::Mapped);
         spec.hold.extend((!stays_held).then_some(GateName::Mapped));
-        Ok(Some(Self { bundle, to_all_nodes: spec.lease().is_some(), stays_held }))
+        let patience = spec.ending.startup_timeout.unwrap_or(PATIENCE);
+        spec.ending.hold_timeout = (!stays_held).then_some(patience);
+        Ok(Some(Self { bundle, to_all_nodes: spec.lease().is_some(), stays_held, patience }))
     }
 
     /// Once `job` has its nodes, sends them the files and lets it start. After a failure, cancel it.
@@ -83,7 +101,9 @@ impl Shipment {
     }
 
     async fn unpacker(&self, client: &Client, job: JobId) -> Result<JobSpec> {
+        let patience = (PATIENCE_VARIABLE, self.patience.as_millis().to_string());
         let mut spec = JobSpec {
+            env: Some([patience].into_iter().collect()),
             name: Some("preload".into()),
             apps: vec![App { argv: UNPACK.map(Into::into).into(), ..App::default() }],
             cwd: Some("/".into()),
@@ -104,9 +124,23 @@ impl Shipment {
     }
 }
 
+/// Standard input, which fails if it pauses for this long.
+struct Impatient(Option<Timespec>);
+
+impl io::Read for Impatient {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match poll(&mut [PollFd::from_borrowed_fd(stdin(), PollFlags::IN)], self.0.as_ref())? {
+            0 => Err(io::Error::new(io::ErrorKind::TimedOut, "the client has stopped sending")),
+            _ => Ok(rustix::io::read(stdin(), buffer)?),
+        }
+    }
+}
+
 /// `forte unpack`: one rank of the job beside.
 pub fn unpack() -> ExitCode {
-    let Err(error) = preload::unpack(io::stdin().lock()) else { return ExitCode::SUCCESS };
+    let patience = std::env::var(PATIENCE_VARIABLE).ok().and_then(|text| text.parse().ok());
+    let input = Impatient(patience.and_then(|it| Duration::from_millis(it).try_into().ok()));
+    let Err(error) = preload::unpack(BufReader::new(input)) else { return ExitCode::SUCCESS };
     say(format!("node {}: {error}", std::env::var("FORTE_NODE").unwrap_or_else(|_| host_name())));
     OWN_FAILURE.into()
 }

@@ -119,6 +119,9 @@ impl<'a> Fold<'a> {
             let late = self.job.run.gates.yet_to_arrive(&gate, &(0..self.job.size()).into());
             self.fail(Cause::StartupTimeout { gate }, late, "");
         }
+        if passed(self.job.hold_limit()) {
+            self.cancel(None);
+        }
         if passed(self.job.child_limit()) {
             self.emit(Change::ChildrenExpired);
         }

@@ -100,6 +100,7 @@ pub struct Run {
     pids: Vec<u32>,
     signals: Vec<Signalled>,
     pub(crate) children_expired: bool,
+    child_ended: Time,
 }
 
 /// A run's part of one node.
@@ -257,7 +258,12 @@ impl Job {
     /// The next time at which the job changes by itself.
     pub fn deadline(&self) -> Option<Time> {
         let gates = self.run.gates.waiting().map(|(_, round)| round.deadline);
-        let own = [self.time_limit(), self.startup_limit().map(|(at, _)| at), self.child_limit()];
+        let own = [
+            self.time_limit(),
+            self.startup_limit().map(|(at, _)| at),
+            self.hold_limit(),
+            self.child_limit(),
+        ];
         gates.chain(own).flatten().min()
     }
 
@@ -276,6 +282,13 @@ impl Job {
             .filter(|gate| !self.held.contains(gate))
             .find(|gate| self.run.gates.state(gate) == Some(GateState::Waiting))?;
         Some((launched + timeout, late))
+    }
+
+    pub(crate) fn hold_limit(&self) -> Option<Time> {
+        let timeout = self.spec.ending.hold_timeout.filter(|_| self.run.stop.is_none())?;
+        let mapped = self.run.gates.get(&GateName::Mapped)?.current()?.since;
+        let idle = self.held.contains(&GateName::Mapped) && self.live_children.is_empty();
+        idle.then(|| mapped.max(self.run.child_ended) + timeout)
     }
 
     pub(crate) fn child_limit(&self) -> Option<Time> {

@@ -122,6 +122,8 @@ pub struct Ending {
     pub timeout: Option<Span>,
     /// Limit from launch until every rank runs and, in an MPI job, has passed `fence.1`.
     pub startup_timeout: Option<Span>,
+    /// Cancel the job once it has been held at `mapped` for this long with no child at work.
+    pub hold_timeout: Option<Span>,
     /// The signal that asks ranks to stop.
     pub signal: Signal,
     /// Time from that signal to SIGKILL.
@@ -139,6 +141,7 @@ impl Default for Ending {
         Self {
             timeout: None,
             startup_timeout: None,
+            hold_timeout: None,
             signal: Signal::TERM,
             grace: Span::from_secs(10),
             keep_going: false,

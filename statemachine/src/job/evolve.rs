@@ -131,7 +131,10 @@ impl Job {
                 self.live_children.insert(*child);
             }
             Change::Bookmarked { node } => self.bookmark = Some(node.clone()),
-            Change::ChildEnded { child } => _ = self.live_children.remove(child),
+            Change::ChildEnded { child } => {
+                self.live_children.remove(child);
+                run.child_ended = now;
+            }
             Change::ChildrenExpired => run.children_expired = true,
             Change::Restarting { after, counted } => {
                 let over = mem::replace(run, Run { not_before: *after, ..Run::default() });

@@ -40,3 +40,24 @@ fn a_standalone_jobs_programs_are_removed_with_it() {
     let program = Path::new(ran.sorted_lines()[0]);
     assert!(program.starts_with("/tmp") && !program.parent().unwrap().exists(), "{program:?}");
 }
+
+#[test]
+fn a_job_whose_client_is_killed_before_its_files_arrive_is_cancelled() {
+    let site = Site::cluster(1, 1);
+    let in_the_way = site.detach("-n 1", "until [ -e go ]; do sleep 0.05; done");
+    site.write("file", "");
+    let client = site.run("-n 1 --startup-timeout 1 --preload-files file", "touch ran").start();
+    client.wait_for_stderr("is waiting");
+    client.signal(Signal::KILL);
+    client.finish();
+    site.write("go", "");
+    site.wait_for_state(in_the_way + 1, "cancelled");
+    assert!(!site.path("ran").exists());
+}
+
+#[test]
+fn a_node_gives_up_on_files_that_stop_coming() {
+    let site = Site::standalone();
+    let stalled = "mkfifo input; FORTE_PRELOAD_PATIENCE=100 forte unpack <>input";
+    site.command("sh").args(["-c", stalled]).finish().exits(125).says("has stopped sending");
+}

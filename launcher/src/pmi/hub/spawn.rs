@@ -72,7 +72,7 @@ fn child_of(parent: &JobSpec, spawn: Spawn) -> Result<JobSpec, InfoError> {
         plan,
         env: parent.env.clone(),
         cwd: parent.cwd.clone(),
-        ending: Ending { timeout: None, ..parent.ending.clone() },
+        ending: Ending { timeout: None, hold_timeout: None, ..parent.ending.clone() },
         io: Io { stdin: Stdin::None, output_filename: None, ..parent.io.clone() },
         mpi_keys: spawn.keys,
         no_mpi_tuning: parent.no_mpi_tuning,

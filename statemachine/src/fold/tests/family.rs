@@ -48,3 +48,18 @@ fn stopping_a_parent_stops_its_children_and_takes_no_more() {
     story.obey(child);
     assert_eq!([parent, child].map(|job| story.result(job)), [(JobState::Cancelled, Some(130)); 2]);
 }
+
+#[test]
+fn a_hold_times_out_only_while_no_child_is_at_work() {
+    let mut story = Story::new();
+    let job = story.submit(json!({"hold": ["mapped"], "ending": {"hold_timeout": 5}})).unwrap();
+    story.tell(story.placing(job).unwrap()).unwrap();
+    story.wait(4);
+    let child = story.submit(json!({"parent": job, "beside": true})).unwrap();
+    story.wait(60);
+    story.command(child, Command::Cancel { signal: None }).unwrap();
+    story.wait(4);
+    assert_eq!(story.job(job).ended, None);
+    story.wait(1);
+    assert_eq!(story.result(job).0, JobState::Cancelled);
+}
