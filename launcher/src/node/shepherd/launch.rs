@@ -106,11 +106,7 @@ impl Launch<'_> {
     }
 
     fn app_of(&self, rank: Rank) -> usize {
-        let ends = self.start.assignment.app_sizes.iter().scan(0, |end, size| {
-            *end += size;
-            Some(*end)
-        });
-        ends.take_while(|&end| end <= rank.0).count()
+        self.start.assignment.world.app_of(rank) as usize
     }
 
     fn environment_of(&self, rank: Rank, member: &Member) -> Environment {
