@@ -64,9 +64,6 @@ enum Command {
     },
     /// Be one node of a cluster; `cluster up` starts these, and more can join
     Agent(AgentCommand),
-    /// What a starter runs on another host
-    #[command(hide = true)]
-    Outpost,
     /// What receives preloaded files on a node
     #[command(hide = true)]
     Unpack,
@@ -137,6 +134,9 @@ pub fn main(mut args: Vec<OsString>) -> ExitCode {
     if let Some((flavor, args)) = as_launch(args.get(1..).unwrap_or_default()) {
         return run::main(flavor, &args);
     }
+    if args.get(1).is_some_and(|word| word == forte_launcher::starters::OUTPOST_COMMAND) {
+        return outpost::main(args.get(2));
+    }
     let Cli { context, command } = Cli::parse_from(args);
     let status = match command {
         Command::Run => Ok(run::main(Flavor::Run, &[])),
@@ -145,7 +145,6 @@ pub fn main(mut args: Vec<OsString>) -> ExitCode {
         Command::Client(command) => block_on(command.execute(&context)),
         Command::Server { dir } => server::main(&dir),
         Command::Agent(command) => command.execute(),
-        Command::Outpost => outpost::main(),
         Command::Unpack => Ok(run::unpack()),
         Command::Completions { shell } => install::completions(shell),
         Command::Man { dir } => install::man_pages(&dir),

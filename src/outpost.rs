@@ -1,10 +1,10 @@
 //! `forte outpost`: what a starter runs on another host. It does the launcher's errands there.
 
-use std::{process::ExitCode, sync::Arc};
+use std::{ffi::OsString, process::ExitCode, sync::Arc};
 
 use forte_launcher::{
     node::Nursery,
-    starters::{Beacon, Cause, Network, Observer, Post, Switchboard},
+    starters::{Beacon, Cause, Network, Observer, Post, Switchboard, answer_shell},
 };
 use forte_registry::net::Endpoint;
 use serde::{Deserialize, Serialize};
@@ -28,7 +28,14 @@ pub enum Errand {
     Cluster(Box<Order>),
 }
 
-pub fn main() -> Result<ExitCode> {
+pub fn main(wanted_version: Option<&OsString>) -> ExitCode {
+    match wanted_version.is_none_or(|version| answer_shell(version)) {
+        true => serve().unwrap_or_else(|error| error.report(false)),
+        false => ExitCode::FAILURE,
+    }
+}
+
+fn serve() -> Result<ExitCode> {
     // Forked first, while this process is small and has one thread.
     let nursery = Nursery::fork().map_err(Error::io("fork"))?;
     block_on(async {

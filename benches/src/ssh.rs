@@ -3,12 +3,14 @@
 #[path = "../../tests/forte/support/hosts/lan.rs"]
 pub mod lan;
 
-use std::{fs, time::Duration};
+use std::{fs, thread, time::Duration};
 
 use self::lan::Lan;
 use crate::harness::{Bench, Contender, Result, command, heading};
 
 const HOSTS: usize = 16;
+/// What is still exiting after one run must not slow the next.
+const SETTLING: Duration = Duration::from_millis(150);
 const HYDRA: &str = "mpiexec.hydra -f /mnt/hosts -ppn 1 -n 16 true";
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --hostfile /mnt/hosts -N 1 true";
 
@@ -25,6 +27,7 @@ fn on_login<'a>(bench: &'a Bench, lan: &'a Lan, name: &str, line: &str) -> Conte
     lan.enter("login", &mut nsenter).args(["bash", "-c", &script]);
     Contender::new(name, move || {
         bench.time(&mut nsenter)?;
+        thread::sleep(SETTLING);
         let took = fs::read_to_string(lan.path("login", "/tmp/took"))?;
         let (from, to) = took.trim().split_once(' ').ok_or("bash gave no times")?;
         Ok(Duration::try_from_secs_f64(to.parse::<f64>()? - from.parse::<f64>()?)?)

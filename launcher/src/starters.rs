@@ -35,6 +35,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
 pub use self::{
+    bootstrap::answer_shell,
     error::{Cause, ChoiceError, Failure, NetworkError},
     network::{Beacon, Interface, Network, address_towards, listen_everywhere},
     outpost::{Greeting, Outpost, Post},
@@ -42,7 +43,8 @@ pub use self::{
 };
 use crate::resources::is_this_host;
 
-/// The subcommand by which the binary becomes an outpost. It must call [`Post::open`].
+/// The subcommand by which the binary becomes an outpost. It must give its argument, if it has
+/// one, to [`answer_shell`], and then call [`Post::open`].
 pub const OUTPOST_COMMAND: &str = "outpost";
 
 /// How long a host may take to answer. A queue at a bastion or a cold home directory is slow.

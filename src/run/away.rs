@@ -20,7 +20,7 @@ use forte_launcher::{
     starters::{Beacon, Cause, Failure, NetworkError, Options, Outpost},
 };
 use forte_registry::net::{Acceptor, Authority, Channel, ClusterId, Endpoint, Token};
-use forte_statemachine::placement::DeclaredNode;
+use forte_statemachine::{State, placement::DeclaredNode};
 use futures_util::future::try_join_all;
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
@@ -41,6 +41,10 @@ pub struct Away {
     pub address: IpAddr,
     links: JoinSet<Result<(), Failure>>,
     ending: CancellationToken,
+    /// Cancelled if the agents' last words are not worth waiting for.
+    leaving: CancellationToken,
+    runtime: Runtime,
+    has_preloaded: bool,
 }
 
 impl Away {
@@ -51,11 +55,18 @@ impl Away {
         runtime: &Runtime,
         token: &Token,
     ) -> Result<Self> {
-        let (mut links, ending) = (JoinSet::new(), CancellationToken::new());
-        if nodes.is_empty() {
-            return Ok(Self { address: Ipv4Addr::LOCALHOST.into(), links, ending });
-        }
         let Invocation { client, spec, .. } = invocation;
+        let mut away = Self {
+            address: Ipv4Addr::LOCALHOST.into(),
+            links: JoinSet::new(),
+            ending: CancellationToken::new(),
+            leaving: CancellationToken::new(),
+            runtime: runtime.clone(),
+            has_preloaded: client.preload.any(),
+        };
+        if nodes.is_empty() {
+            return Ok(away);
+        }
         let options = client.start.or(Options::default());
         let api = serve_api(&options, runtime, token)?;
         let patience = spec.ending.startup_timeout.map_or(Duration::MAX, Into::into);
@@ -79,14 +90,15 @@ impl Away {
         });
         let seen_at = try_join_all(orders).await?.into_iter().flatten();
         let mut seen_at = seen_at.filter_map(|endpoint| endpoint.host().parse::<IpAddr>().ok());
-        let address = seen_at.find(|it| !it.is_loopback()).unwrap_or(Ipv4Addr::LOCALHOST.into());
+        away.address = seen_at.find(|it| !it.is_loopback()).unwrap_or(away.address);
 
         for outpost in outposts {
-            let ((ours, theirs), ending) = (Link::pair(), ending.clone());
+            let (ours, theirs) = Link::pair();
             runtime.accept_agent(ours);
-            links.spawn(outpost.converse(|channel| carry(theirs, channel, ending)));
+            let (ending, leaving) = (away.ending.clone(), away.leaving.clone());
+            away.links.spawn(outpost.converse(|channel| carry(theirs, channel, ending, leaving)));
         }
-        Ok(Self { address, links, ending })
+        Ok(away)
     }
 
     /// The next host whose link breaks.
@@ -107,6 +119,14 @@ impl Away {
     /// Has every agent remove what is left of the job.
     pub async fn stop(self) {
         self.ending.cancel();
+        // A job ends only once its processes are gone, so then the agents have just themselves left.
+        // A lost host's ssh would not end by itself.
+        let is_tidy = |state: &State| {
+            state.jobs(None).next().is_none() && state.nodes().all(|node| !node.lost)
+        };
+        if !self.has_preloaded && self.runtime.view(is_tidy) {
+            self.leaving.cancel();
+        }
         if !self.links.is_empty() {
             let _ = timeout(LEAVING, self.links.join_all()).await;
         }
@@ -126,6 +146,7 @@ async fn carry(
     link: Link<FromAgent, ToAgent>,
     channel: Channel,
     ending: CancellationToken,
+    leaving: CancellationToken,
 ) -> Result<(), Cause> {
     let ((mut sender, mut receiver), (to_agent, pulsed)) = (channel.split(), mpsc::channel(1));
     tokio::spawn(pulse::send(link.rx, to_agent));
@@ -135,6 +156,6 @@ async fn carry(
     }
     sender.close().await?;
     drop(sender);
-    while receiver.recv().await?.is_some() {}
+    while leaving.run_until_cancelled(receiver.recv()).await.transpose()?.flatten().is_some() {}
     Ok(())
 }

@@ -168,7 +168,7 @@ fn a_job_never_waits_for_a_lost_host() {
     let site = Mock::new(2, "echo $$ >$host.pid");
     let running = site.across("-n 2 --max-restarts 3 --lease 2", "echo up; sleep 600").start();
     running.wait_for_stdout("up", 2);
-    signal(site.read("h2.pid").trim().parse().unwrap(), Signal::KILL);
+    site.command("sh").args(["-c", "kill -KILL -$(cat h2.pid)"]).finish().ok();
     running
         .finish()
         .exits(125)
@@ -192,6 +192,19 @@ fn the_binary_is_copied_once_to_a_host_that_lacks_it() {
     assert!(!run().stderr.contains("lacks"));
     let check = r#"cd homes/h1/.cache/forte && for copy in */*; do echo "${copy%/forte}  $copy"; done | sha256sum -c"#;
     site.command("sh").args(["-c", check]).finish().ok();
+}
+
+#[test]
+fn another_version_on_the_path_is_passed_over() {
+    let site = Mock::new(1, r#"rm -f "$LINK"; PATH=$PWD/bin:/usr/bin:/bin"#);
+    let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let link = dir.path().join("forte");
+    fs::hard_link(FORTE, &link).unwrap();
+    // To the real binary, it looks as if the launcher wanted another version.
+    let other = format!("mkdir bin; echo 'exec {FORTE} $1 0.0.0' >bin/forte; chmod +x bin/forte");
+    site.command("sh").args(["-c", &other]).finish().ok();
+    let arguments = shlex::split(&format!("run {} --debug-daemons true", site.options())).unwrap();
+    site.command(&link).args(arguments).env("LINK", &link).finish().ok().says("lacks this version");
 }
 
 #[test]

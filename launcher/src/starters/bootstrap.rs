@@ -4,7 +4,13 @@
 //! So no program there can read ahead into what is meant for the next, and one input can be
 //! broadcast to many shells.
 
-use std::{fs::File, io, os::unix::ffi::OsStrExt, time::Duration};
+use std::{
+    ffi::OsStr,
+    fs::File,
+    io::{self, Write},
+    os::unix::ffi::OsStrExt,
+    time::Duration,
+};
 
 use forte_registry::net::Channel;
 use tokio::{io::AsyncWriteExt, sync::OnceCell, time::timeout};
@@ -21,10 +27,22 @@ pub(super) const SHELL: [&str; 2] = ["/bin/sh", "-s"];
 /// Starts a line that is meant for the launcher, unlike whatever a login prints.
 pub(super) const REPORT: &str = "forte-report:";
 /// This program, even if its file has been replaced since it started.
-pub(super) const OWN_BINARY: &str = "/proc/self/exe";
+const OWN_BINARY: &str = "/proc/self/exe";
+
+/// What `forte --version` prints.
+const VERSION: &str = concat!("forte ", env!("CARGO_PKG_VERSION"));
 
 const COPY_PATIENCE: Duration = Duration::from_secs(15 * 60);
 const COPY_BUFFER_BYTES: usize = 256 << 10;
+
+/// How far a shell has got.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Report {
+    Lacking,
+    /// It has Forte, and waits for the order to run it.
+    Ready,
+    Serving,
+}
 
 /// One or more shells behind one pair of pipes.
 pub(super) struct Shells<'a> {
@@ -40,15 +58,20 @@ pub(super) struct Shells<'a> {
 impl Shells<'_> {
     /// Has every shell become an outpost that reads its ticket next.
     pub async fn bootstrap(&mut self) -> Result<(), Cause> {
-        if !self.round(&script(), None).await? {
+        let mut state = self.round(&script(self.count), None).await?;
+        if state == Report::Lacking {
             let Digest { hash, size } = own_digest().await?;
-            if !self.round(format!("look {hash}\n").as_bytes(), None).await? {
+            state = self.round(format!("look {hash}\n").as_bytes(), None).await?;
+            if state == Report::Lacking {
                 (self.observer)(Notice::Copying(self.host));
                 let binary = File::open(OWN_BINARY).map_err(Cause::OwnBinary)?;
                 self.round(format!("take {hash} {size}\n").as_bytes(), Some(binary)).await?;
             }
         }
-        self.pipes.input.write_all(b"run\n").await.map_err(|_| Cause::HungUp)
+        if state != Report::Serving {
+            self.pipes.input.write_all(b"run\n").await.map_err(|_| Cause::HungUp)?;
+        }
+        Ok(())
     }
 
     /// Gives the outposts a ticket that has them call back, and waits until all have.
@@ -58,8 +81,8 @@ impl Shells<'_> {
         within(patience, reports(&mut output, count, host, observer)).await.map(drop)
     }
 
-    /// Gives an order, and says whether every shell then has Forte.
-    async fn round(&mut self, order: &[u8], payload: Option<File>) -> Result<bool, Cause> {
+    /// Gives an order, and says how far every shell then is.
+    async fn round(&mut self, order: &[u8], payload: Option<File>) -> Result<Report, Cause> {
         let patience = if payload.is_some() { COPY_PATIENCE } else { self.patience };
         let Pipes { input, output } = &mut self.pipes;
         let sending = async {
@@ -76,19 +99,19 @@ impl Shells<'_> {
         tokio::select! {
             biased;
             Ok(()) = sending => Err(Cause::HungUp),
-            all_ready = hearing => all_ready,
+            least = hearing => least,
         }
     }
 }
 
-/// Reads `count` reports, and says whether all are `ready`.
+/// Reads `count` reports, and gives the least.
 async fn reports(
     output: &mut (impl tokio::io::AsyncBufRead + Unpin),
     mut count: usize,
     host: &str,
     observer: &Observer,
-) -> Result<bool, Cause> {
-    let mut all_ready = true;
+) -> Result<Report, Cause> {
+    let mut least = Report::Serving;
     while count > 0 {
         let line = next_line(output).await.ok_or(Cause::HungUp)?;
         match line.strip_prefix(REPORT) {
@@ -96,14 +119,18 @@ async fn reports(
                 if let Some(reason) = report.strip_prefix("cannot ") {
                     return Err(Cause::Declined(reason.to_owned()));
                 }
-                all_ready &= report == "ready";
+                least = least.min(match report {
+                    "serving" => Report::Serving,
+                    "ready" => Report::Ready,
+                    _ => Report::Lacking,
+                });
                 count -= 1;
             }
             None if line.is_empty() => {}
             None => observer(Notice::Said(host, &line)),
         }
     }
-    Ok(all_ready)
+    Ok(least)
 }
 
 pub(super) async fn within<T>(
@@ -113,11 +140,16 @@ pub(super) async fn within<T>(
     timeout(patience, work).await.unwrap_or(Err(Cause::Silent(patience, String::new())))
 }
 
-fn script() -> Vec<u8> {
-    let path = std::env::current_exe().unwrap_or_default();
-    let version = concat!("forte ", env!("CARGO_PKG_VERSION"));
-    let (platform, path) = (std::env::consts::ARCH, path.as_os_str().as_bytes());
-    let call = [b"main", version.as_bytes(), platform.as_bytes(), path, OUTPOST_COMMAND.as_bytes()];
+/// Answers `serves` in the script, which passes the version that it wants as an argument.
+pub fn answer_shell(wanted: &OsStr) -> bool {
+    wanted == VERSION && writeln!(io::stdout(), "\n{REPORT}serving").is_ok()
+}
+
+fn script(shells: usize) -> Vec<u8> {
+    let (path, shells) = (std::env::current_exe().unwrap_or_default(), shells.to_string());
+    let [version, platform, outpost, shells] =
+        [VERSION, std::env::consts::ARCH, OUTPOST_COMMAND, &shells].map(str::as_bytes);
+    let call = [b"main", version, platform, path.as_os_str().as_bytes(), outpost, shells];
     // Quoting fails only on a NUL, which no path holds.
     let call = shlex::bytes::try_join(call).unwrap_or_default();
     [include_bytes!("bootstrap.sh"), &call[..], b"; exit\n"].concat()

@@ -11,6 +11,14 @@ decline() {
 
 is_wanted() { [ "$("$1" --version 2>&1 </dev/null)" = "$version" ]; }
 
+# Spares a lone shell a second start of the binary, which here checks its version and reports for
+# itself. These statuses mean that it is another version, or could not be loaded.
+serves() {
+    "$1" "$outpost" "$version"
+    status=$?
+    case $status in 1 | 2 | 126 | 127) return 1 ;; *) exit $status ;; esac
+}
+
 # Another user could have put anything at a path such as /tmp/forte.
 # shellcheck disable=SC3067 # every sh on Linux has -O
 is_ours() { [ -O "$1" ] && [ ! -h "$1" ]; }
@@ -51,9 +59,9 @@ install() {
 }
 
 main() {
-    version=$1 platform=$2 forte=$3
-    { is_ours "$forte" && is_wanted "$forte"; } ||
-        { forte=$(command -v forte) && is_wanted "$forte"; } || forte=
+    version=$1 platform=$2 forte=$3 outpost=$4 shells=$5
+    try() { if [ "$shells" = 1 ]; then serves "$1"; else is_wanted "$1"; fi; }
+    { is_ours "$forte" && try "$forte"; } || { forte=$(command -v forte) && try "$forte"; } || forte=
     while
         if [ -n "$forte" ]; then report ready; else report lacking; fi
         read -r order hash size
@@ -63,7 +71,7 @@ main() {
             look:) in_cache look_in ;;
             take:) install ;;
             take:*) head -c "$size" >/dev/null ;;
-            run:*) exec "$forte" "$4" ;;
+            run:*) exec "$forte" "$outpost" ;;
         esac
     done
 }
