@@ -114,6 +114,7 @@ async fn watch_nodes(runtime: &Runtime, term: &Term) {
         ticks.tick().await;
         let state = runtime.view(State::clone);
         term.forget_finished_runs(&state);
+        runtime.agents().forget_removed_nodes(&state);
         if leadership.borrow().in_touch {
             // One tick counts as one period however late it is, so a pause here costs no node.
             let facts = liveness.tick(&state, period, |node| runtime.agents().has_heard(node));
@@ -125,9 +126,11 @@ async fn watch_nodes(runtime: &Runtime, term: &Term) {
 /// Proposes one entry at a time, holding all that has come up since the last.
 async fn propose(runtime: &Runtime, term: &Term) {
     let mut changes = runtime.registry().changes();
+    let mut unlinked = runtime.agents().unlinked();
     let mut schedule = schedule::Schedule::default();
     loop {
         changes.mark_unchanged();
+        schedule.avoid(unlinked.borrow_and_update().clone());
         let (state, now) = (runtime.view(State::clone), Time::from(SystemTime::now()));
         let mut facts = Vec::new();
         if schedule.is_stale(&state, now) {
@@ -158,6 +161,7 @@ async fn propose(runtime: &Runtime, term: &Term) {
         let nap = wake_at.map(|at| Duration::from(at.since(now)).min(Duration::from_secs(1)));
         tokio::select! {
             _ = changes.changed() => {}
+            _ = unlinked.changed() => {}
             () = term.inbox.filled() => {}
             () = async { tokio::time::sleep(nap.unwrap_or_default()).await }, if nap.is_some() => {}
         }

@@ -171,9 +171,30 @@ fn an_outage_longer_than_the_lease_stops_the_job_and_costs_it_no_restart() {
 }
 
 #[test]
+fn jobs_keep_off_a_node_whose_agent_has_gone_and_wait_if_they_need_it() {
+    let site = Site::cluster_with("--nodes 2 --slots 1 --node-timeout 10m");
+    Site::kill(&site.agent("node1"));
+    // The leader may place a job before it has read the end of the link.
+    wait_until("a job to avoid node1", || {
+        let job = site.detach("-n 1 --stop-after map", "true");
+        let node = wait_for("a map", || {
+            site.json(&format!("procs {job}"))["procs"][0]["node"].as_str().map(String::from)
+        });
+        site.forte(&format!("cancel {job}")).finish().ok();
+        node == "node2"
+    });
+    let running = site.run("-n 2", "echo $FORTE_NODE").start();
+    running.wait_for_stderr("waiting for nodes: node1 (not connected)");
+    site.revive();
+    assert_eq!(running.finish().ok().sorted_lines(), ["node1", "node2"]);
+}
+
+#[test]
 fn a_job_waits_for_a_node_that_is_late_and_names_it() {
     let site = cluster(1);
-    let running = site.run("--host node1,node2", "echo $FORTE_NODE").start();
+    site.run("--host node1,nod2", "true").finish().exits(2).says("no node named nod2");
+    site.run("--host nod2 --startup-timeout 0.2", "true").finish().exits(2).says("nod2");
+    let running = site.run("--host node1,node2 --startup-timeout 10m", "echo $FORTE_NODE").start();
     running.wait_for_stderr("waiting for node node2");
     site.forte("cluster up cluster --nodes 2 --slots 1").finish().ok();
     assert_eq!(running.finish().ok().sorted_lines(), ["node1", "node2"]);

@@ -1,7 +1,7 @@
 //! The agents that this server has links to, leader or not.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -9,11 +9,11 @@ use std::{
     thread,
 };
 
-use forte_statemachine::{Node, NodeName, Registration};
+use forte_statemachine::{Node, NodeName, Registration, State};
 use parking_lot::{Mutex, RwLock};
 use tokio::{
     runtime::{Builder, Handle},
-    sync::{Notify, mpsc, oneshot},
+    sync::{Notify, mpsc, oneshot, watch},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -28,8 +28,12 @@ const MAX_POSTED: usize = 65_536;
 /// How many agents the server's own thread serves.
 const CROWD: usize = 64;
 
+/// The nodes whose link has closed, and has not been made again.
+pub(super) type Unlinked = Arc<BTreeSet<NodeName>>;
+
 #[derive(Default)]
 pub(crate) struct Agents {
+    unlinked: watch::Sender<Unlinked>,
     sessions: RwLock<BTreeMap<NodeName, Arc<Session>>>,
     crowd: OnceLock<Option<Handle>>,
 }
@@ -68,8 +72,9 @@ impl Agents {
 
     /// Makes this the node's session, and closes any other.
     pub(super) fn insert(&self, session: &Arc<Session>) {
-        let replaced =
-            self.sessions.write().insert(session.agent.spec.name.clone(), session.clone());
+        let (name, mut sessions) = (&session.agent.spec.name, self.sessions.write());
+        let replaced = sessions.insert(name.clone(), session.clone());
+        self.unlinked.send_if_modified(|all| all.contains(name) && Arc::make_mut(all).remove(name));
         replaced.inspect(|replaced| replaced.closed.cancel());
     }
 
@@ -77,8 +82,21 @@ impl Agents {
         let (name, mut sessions) = (&session.agent.spec.name, self.sessions.write());
         if sessions.get(name).is_some_and(|current| Arc::ptr_eq(current, session)) {
             sessions.remove(name);
+            self.unlinked.send_if_modified(|all| Arc::make_mut(all).insert(name.clone()));
         }
         session.closed.cancel();
+    }
+
+    /// A node that has yet to link to this server is not among them, so a new leader places at once.
+    pub(super) fn unlinked(&self) -> watch::Receiver<Unlinked> {
+        self.unlinked.subscribe()
+    }
+
+    pub(super) fn forget_removed_nodes(&self, state: &State) {
+        let is_known = |name: &NodeName| state.node(name.as_str()).is_some();
+        if !self.unlinked.borrow().iter().all(is_known) {
+            self.unlinked.send_modify(|all| Arc::make_mut(all).retain(is_known));
+        }
     }
 }
 

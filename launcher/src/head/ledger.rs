@@ -1,6 +1,6 @@
 //! The nodes with a usage to place against: the real one, or one that asks "what if".
 
-use std::borrow::Cow;
+use std::{borrow::Cow, collections::BTreeSet};
 
 use forte_statemachine::{
     Job, Node, NodeName, NodeState, Rank, Restarted, State,
@@ -26,6 +26,14 @@ impl<'a> Ledger<'a> {
             NodeState::Up => Cow::Borrowed(&node.usage),
             _ => idle_unless(true),
         })
+    }
+
+    /// The same, with no room on these nodes.
+    pub fn without(mut self, nodes: &BTreeSet<NodeName>) -> Self {
+        for node in nodes {
+            self.usage(node).into_iter().for_each(|usage| *usage = Usage::unavailable());
+        }
+        self
     }
 
     pub fn candidates(&self) -> Vec<Candidate<'_>> {

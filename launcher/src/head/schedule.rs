@@ -2,6 +2,9 @@
 //!
 //! Jobs go in order of submission, and one that waits for other jobs' slots holds up all behind
 //! it, so that a large job is never starved. One that waits for a missing node holds up nobody.
+//!
+//! A node whose agent has hung up gets no new ranks, since they would fail with it. Until it is
+//! declared lost it counts as busy, so an agent's restart costs no job its turn.
 
 use std::{collections::BTreeSet, mem, sync::Arc};
 
@@ -10,7 +13,10 @@ use forte_statemachine::{
     placement::{self, Placement, PlacementError},
 };
 
-use super::ledger::{Ledger, idle_unless};
+use super::{
+    agents::Unlinked,
+    ledger::{Ledger, idle_unless},
+};
 
 /// One pass stops after this many facts, and the next goes on.
 const FACTS_PER_PASS: usize = 256;
@@ -27,11 +33,19 @@ pub struct Schedule {
     /// The jobs that are not worth trying until `node_changes` moves on.
     awaiting_nodes: BTreeSet<JobId>,
     node_changes: u64,
+    unlinked: Unlinked,
 }
 
 impl Schedule {
     pub fn is_stale(&self, state: &State, now: Time) -> bool {
         self.openings != Some(state.openings()) || self.retry_at.is_some_and(|at| at <= now)
+    }
+
+    /// Keeps new ranks off these nodes.
+    pub fn avoid(&mut self, unlinked: Unlinked) {
+        if !Arc::ptr_eq(&self.unlinked, &unlinked) {
+            (self.unlinked, self.openings) = (unlinked, None);
+        }
     }
 
     fn retry_by(&mut self, time: Time) {
@@ -48,21 +62,27 @@ impl Schedule {
         if jobs.peek().is_none() {
             return Vec::new();
         }
-        let (ledger, basis) = (Ledger::current(state), state.allocations());
-        let mut pass = Pass { state, now, nodes_return, ledger, basis, facts: Vec::new() };
+        let unlinked = self.unlinked.clone();
+        let (ledger, basis) = (Ledger::current(state).without(&unlinked), state.allocations());
+        let mut pass =
+            Pass { state, now, nodes_return, unlinked, ledger, basis, facts: Vec::new() };
         for job in jobs {
+            let join_by = join_limit(job);
             let wait = if !job.is_queued() {
                 job.run.homeless.iter().for_each(|rank| pass.relocate(job, rank));
                 None
             } else if job.run.not_before > now {
                 Some(Wait::Until(job.run.not_before))
-            } else if same_nodes && earlier.contains(&job.id) {
+            } else if same_nodes && earlier.contains(&job.id) && join_by.is_none_or(|at| at > now) {
                 Some(Wait::ForNodes)
             } else {
                 pass.place(job)
             };
             match wait {
-                Some(Wait::ForNodes) => _ = self.awaiting_nodes.insert(job.id),
+                Some(Wait::ForNodes) => {
+                    self.awaiting_nodes.insert(job.id);
+                    join_by.filter(|&at| at > now).into_iter().for_each(|at| self.retry_by(at));
+                }
                 Some(Wait::Until(time)) => self.retry_by(time),
                 Some(Wait::ForJobs) | None => {}
             }
@@ -96,19 +116,27 @@ pub fn overdue(state: &State, now: Time) -> impl Iterator<Item = Fact> {
 pub fn admit(state: &State, spec: &JobSpec) -> Result<(), PlacementError> {
     let nodes = Ledger::new(state, |_| idle_unless(false));
     match placement::place(&spec.request(None), &nodes.candidates()) {
-        Err(error) if !awaits_a_new_node(&error, state) => Err(error),
+        Err(error) if !awaits_a_new_node(&error, state, spec) => Err(error),
         _ => Ok(()),
     }
 }
 
-fn awaits_a_new_node(error: &PlacementError, state: &State) -> bool {
-    matches!(error, PlacementError::UnknownHost(_)) || state.nodes().next().is_none()
+/// A name that the cluster has never had is a mistake, unless the job says how long to wait for it.
+fn awaits_a_new_node(error: &PlacementError, state: &State, spec: &JobSpec) -> bool {
+    let is_unknown = matches!(error, PlacementError::UnknownHost(_));
+    (is_unknown && spec.ending.startup_timeout.is_some()) || state.nodes().next().is_none()
+}
+
+/// When a job stops waiting for a node that has never joined.
+fn join_limit(job: &Job) -> Option<Time> {
+    Some(job.submitted + job.spec.ending.startup_timeout?)
 }
 
 struct Pass<'a> {
     state: &'a State,
     now: Time,
     nodes_return: bool,
+    unlinked: Unlinked,
     /// Real usage, with this pass's placements added.
     ledger: Ledger<'a>,
     basis: u64,
@@ -140,16 +168,30 @@ impl<'a> Pass<'a> {
         let hopeless = match self.fit(job, &self.at_best(job)) {
             Ok(_) if patience.is_some_and(|end| end <= self.now) => no_room,
             Ok(_) => {
-                self.delay(job, "waiting for other jobs to free slots, cores or devices".into());
+                let needs_unlinked = !self.unlinked.is_empty()
+                    && self.fit(job, &self.at_best(job).without(&self.unlinked)).is_err();
+                self.delay(
+                    job,
+                    match needs_unlinked {
+                        true => self.missing_nodes(&no_room),
+                        false => "waiting for other jobs to free slots, cores or devices".into(),
+                    },
+                );
                 return Some(patience.map_or(Wait::ForJobs, Wait::Until));
             }
             // A parent is blocked until its child starts, so a child never waits for nodes.
             Err(error) if job.spec.parent.is_some() => error,
             Err(error) => match admit(state, &job.spec) {
                 Err(error) => error,
+                Ok(())
+                    if matches!(error, PlacementError::UnknownHost(_))
+                        && join_limit(job).is_some_and(|at| at <= self.now) =>
+                {
+                    error
+                }
                 Ok(()) if self.give_up_on_lost_node(job) => return None,
                 Ok(()) => {
-                    self.delay(job, missing_nodes(state, &error));
+                    self.delay(job, self.missing_nodes(&error));
                     return Some(Wait::ForNodes);
                 }
             },
@@ -214,6 +256,27 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// Why a job that would fit the whole cluster does not fit the nodes that are up.
+    fn missing_nodes(&self, error: &PlacementError) -> String {
+        const NAMED: usize = 8;
+        if let PlacementError::UnknownHost(name) = error {
+            return format!("waiting for node {name} to join the cluster");
+        }
+        let mut away = self.state.nodes().filter_map(|node| match node.state() {
+            NodeState::Up => self
+                .unlinked
+                .get(&node.agent.spec.name)
+                .map(|name| format!("{name} (not connected)")),
+            NodeState::Drained => Some(format!("{} (drained)", node.agent.spec.name)),
+            NodeState::Lost => Some(format!("{} (lost)", node.agent.spec.name)),
+        });
+        match (away.by_ref().take(NAMED).collect::<Vec<_>>().join(", "), away.count()) {
+            (named, _) if named.is_empty() => "waiting for a node to join the cluster".into(),
+            (named, 0) => format!("waiting for nodes: {named}"),
+            (named, more) => format!("waiting for nodes: {named} and {more} more"),
+        }
+    }
+
     fn delay(&mut self, job: &Job, reason: String) {
         if job.run.waiting.as_ref() != Some(&reason) {
             self.facts.push(Fact::Delayed { run: job.run_id(), reason });
@@ -223,24 +286,6 @@ impl<'a> Pass<'a> {
     fn next_basis(&mut self) -> u64 {
         self.basis += 1;
         self.basis - 1
-    }
-}
-
-/// Why a job that would fit the whole cluster does not fit the nodes that are up.
-fn missing_nodes(state: &State, error: &PlacementError) -> String {
-    const NAMED: usize = 8;
-    if let PlacementError::UnknownHost(name) = error {
-        return format!("waiting for node {name} to join the cluster");
-    }
-    let mut away = state.nodes().filter_map(|node| match node.state() {
-        NodeState::Up => None,
-        NodeState::Drained => Some(format!("{} (drained)", node.agent.spec.name)),
-        NodeState::Lost => Some(format!("{} (lost)", node.agent.spec.name)),
-    });
-    match (away.by_ref().take(NAMED).collect::<Vec<_>>().join(", "), away.count()) {
-        (named, _) if named.is_empty() => "waiting for a node to join the cluster".into(),
-        (named, 0) => format!("waiting for nodes: {named}"),
-        (named, more) => format!("waiting for nodes: {named} and {more} more"),
     }
 }
 
@@ -290,7 +335,8 @@ mod tests {
     fn any_number_of_jobs_that_await_a_node_hold_up_nobody() {
         let mut queue = Queue::default();
         queue.join("a");
-        (0..600).for_each(|_| queue.submit(4, json!({"plan": {"hosts": [{"name": "b"}]}})));
+        let spec = json!({"plan": {"hosts": [{"name": "b"}]}, "ending": {"startup_timeout": 60}});
+        (0..600).for_each(|_| queue.submit(4, spec.clone()));
         queue.submit(1, json!({}));
         assert_eq!(queue.placed_at(Time(0)), [601]);
         queue.join("b");

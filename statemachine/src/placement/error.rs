@@ -9,7 +9,10 @@ use crate::{NodeName, Rank};
 pub enum PlacementError {
     #[error("no node is left to run on; name more with --host or --hostfile")]
     NoHosts,
-    #[error("there is no node named {0}; `forte nodes` lists a cluster's nodes")]
+    #[error(
+        "there is no node named {0}; `forte nodes` lists a cluster's nodes, and with \
+         --startup-timeout a job waits that long for one to join"
+    )]
     UnknownHost(NodeName),
     #[error("a program needs at least 1 rank, and a job may have at most {MAX_RANKS}, not {0}")]
     BadRankCount(u64),

@@ -43,7 +43,9 @@ fn two_files_are_enough_to_use_a_cluster_or_to_join_it() {
     copy_access(&site, "copy");
     assert_eq!(nodes_of_a_job(&site, "copy"), "h1 h2 h3");
 
-    let waiting = site.run("--cluster copy --host late.lab", "echo $FORTE_NODE").start();
+    let waiting = site
+        .run("--cluster copy --host late.lab --startup-timeout 10m", "echo $FORTE_NODE")
+        .start();
     waiting.wait_for_stderr("waiting for node late.lab");
     let agent = site.forte("agent copy --name late.lab --slots 1").start();
     assert_eq!(waiting.finish().ok().stdout, "late.lab\n");
