@@ -6,6 +6,9 @@
 //!
 //! No result passes a node's `max_slots` or gives a device out twice. Slots are passed, and
 //! another job's bound CPUs are used, only where the job asks to oversubscribe or overload.
+//!
+//! A job goes through `pool` (its nodes), `sizing` (its ranks), `rules` (its defaults), a mapper
+//! and `ranking`. Mappers only offer nodes to the `board`, which enforces every limit.
 
 mod binding;
 mod board;
@@ -26,6 +29,7 @@ mod ranking;
 mod resilient;
 mod rules;
 mod share;
+mod site;
 mod sizing;
 mod slot_list;
 #[cfg(test)]
@@ -33,7 +37,6 @@ mod tests;
 mod text;
 mod topology;
 
-pub use directives::MapModifiers;
 pub use error::PlacementError;
 pub use input::{InputError, LineError, numbered_lines};
 pub use node::{GPU, NodeSpec, Usage};
@@ -42,7 +45,9 @@ pub use policy::{BindTo, MapBy, PolicyError, RankBy};
 pub use resilient::{Relocation, relocate, replace};
 pub use share::{NodeShare, Placement};
 pub use slot_list::SlotList;
-pub use topology::{Level, MAX_CPUS, Topology};
+pub use topology::{Level, Topology};
+
+use std::rc::Rc;
 
 use self::{
     board::Board,
@@ -50,6 +55,7 @@ use self::{
     pool::Pool,
     rules::{Fit, Rules},
     sizing::Program,
+    topology::MAX_CPUS,
 };
 use crate::NodeName;
 
@@ -80,9 +86,7 @@ pub struct Candidate<'a> {
 pub fn place(request: &Request, nodes: &[Candidate]) -> Result<Placement, PlacementError> {
     let apps: Vec<&AppPlan> = request.apps.iter().map(|&(_, app)| app).collect();
     let pool = Pool::new(request.plan, &apps, nodes);
-    let programs = (request.apps.iter())
-        .map(|&(procs, app)| prepare(&pool, procs, app, request.bookmark))
-        .collect::<Result<Vec<_>, _>>()?;
+    let programs = prepare(&pool, request)?;
     map_job(&pool, &programs, Fit::Strict).or_else(|error| match error {
         PlacementError::NotEnoughCpus { .. } | PlacementError::PprExceeded { .. } => {
             map_job(&pool, &programs, Fit::Loose)
@@ -91,36 +95,25 @@ pub fn place(request: &Request, nodes: &[Candidate]) -> Result<Placement, Placem
     })
 }
 
-fn prepare<'a>(
-    pool: &Pool<'a>,
-    procs: Option<u32>,
-    app: &'a AppPlan,
-    bookmark: Option<&NodeName>,
-) -> Result<Program<'a>, PlacementError> {
-    let policy = pool.plan.policy_of(app);
-    let counts = [
-        (policy.per_resource, "the number of ranks per resource"),
-        (policy.cpus_per_rank, "the number of CPUs per rank"),
-        (policy.stride, "the stride"),
-    ];
-    if let Some((_, what)) = counts.into_iter().find(|&(count, _)| count == Some(0)) {
-        return Err(PlacementError::Zero(what));
+/// Chooses each program's mapper and nodes.
+fn prepare<'a>(pool: &Pool<'a>, request: &Request<'a>) -> Result<Vec<Program<'a>>, PlacementError> {
+    let mut programs = Vec::<Program>::new();
+    // Programs without hosts of their own share one list, which may be long.
+    let mut shared = None;
+    for &(procs, app) in &request.apps {
+        let mapper = rules::choose_mapper(pool.plan, pool.plan.policy_of(app))?;
+        let nodes = match shared.as_ref().filter(|_| app.hosts.is_empty()) {
+            Some(nodes) => Rc::clone(nodes),
+            None => pool.in_order(pool.plan.hosts_of(app), request.bookmark)?.into(),
+        };
+        if app.hosts.is_empty() {
+            shared = Some(Rc::clone(&nodes));
+        }
+        let sequence =
+            if mapper == Mapper::Sequential { listed::sequence(pool, app)? } else { Vec::new() };
+        programs.push(Program { procs, app, mapper, nodes, sequence });
     }
-    let mapper = rules::choose_mapper(pool.plan, policy)?;
-    let hosts = pool.plan.hosts_of(app);
-    hosts.iter().try_for_each(|host| pool.require(&host.name).map(drop))?;
-    let mut nodes = pool.listed(hosts);
-    if nodes.is_empty() {
-        return Err(PlacementError::NoHosts);
-    }
-    if let Some(start) =
-        bookmark.and_then(|name| nodes.iter().position(|&at| pool.name(at) == name))
-    {
-        nodes.rotate_left(start);
-    }
-    let sequence =
-        if mapper == Mapper::Sequential { listed::sequence(pool, app)? } else { Vec::new() };
-    Ok(Program { procs, app, mapper, nodes, sequence })
+    Ok(programs)
 }
 
 fn map_job<'a>(

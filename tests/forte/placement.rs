@@ -86,6 +86,47 @@ fn what_only_open_mpi_4_runs_is_mapped_as_it_maps_it() {
 }
 
 #[test]
+fn ranks_on_one_of_a_cores_threads_are_numbered_as_open_mpi_4_numbers_them() {
+    let site = Site::standalone();
+    for (options, expected) in [
+        ("--map-by socket", [0, 8, 1, 9]),
+        ("--map-by socket --use-hwthread-cpus", [0, 1, 8, 9]),
+        ("--map-by socket --rank-by fill", [0, 1, 8, 9]),
+        ("--map-by socket:SPAN", [0, 1, 8, 9]),
+        ("--map-by socket --topology 'package:2 core:4 pu:1'", [0, 1, 4, 5]),
+    ] {
+        let options =
+            format!("--topology 'package:2 core:4 pu:2' --bind-to hwthread -n 4 {options}");
+        let map = dry_run(&site, &options).finish().ok().json();
+        let ranks = map["ranks"].as_array().unwrap().iter();
+        let bound = ranks.flat_map(|rank| Vec::from_iter(cpus(rank).unwrap().iter()));
+        assert_eq!(Vec::from_iter(bound), expected, "{options}");
+    }
+}
+
+#[test]
+fn a_count_for_each_node_holds_for_each_program() {
+    let site = Site::standalone();
+    let map = dry_run(&site, "--host a:4,b:4 --npernode 1 first :").finish().ok().json();
+    assert_eq!(nodes(&map), "a b a b");
+}
+
+#[test]
+#[ignore = "needs root, for namespaces"]
+fn this_machine_has_no_more_slots_than_its_cgroups_cpu_quota() {
+    // A private stand-in for either version of cgroups, with one and a half CPUs' worth of time.
+    let script = "mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir cpu &&
+        echo cpu > cgroup.controllers && echo 150000 100000 > cpu.max &&
+        echo 150000 > cpu/cpu.cfs_quota_us && echo 100000 > cpu/cpu.cfs_period_us &&
+        forte run --dry-run --json app && forte run --dry-run --json --use-hwthread-cpus app";
+    let site = Site::standalone();
+    let ran =
+        site.command("unshare").args(["--mount", "--cgroup", "sh", "-c", script]).finish().ok();
+    let maps = ran.stdout.lines().map(|map| nodes(&serde_json::from_str(map).unwrap()));
+    assert_eq!(Vec::from_iter(maps), ["localhost"; 2]);
+}
+
+#[test]
 fn ranks_start_on_the_cpus_that_the_dry_run_shows() {
     everywhere(|site| {
         for options in ["run --bind-to hwthread --use-hwthread-cpus", "run --map-by core", "mpirun"]

@@ -5,13 +5,12 @@ use std::{collections::BTreeMap, rc::Rc};
 
 use super::{
     Candidate, Host, Level, MapBy, NodeShare, NodeSpec, PlacementError,
-    binding::{Claim, Cpus, Listed},
+    binding::Cpus,
     layout::Layout,
-    pool::{Pool, Room},
+    pool::Pool,
     rules::Rules,
-    share::PerRank,
+    site::{Site, Spot},
 };
-use crate::{CpuSet, Rank};
 
 /// Clusters have few kinds of hardware; with more than this, layouts are built anew.
 const REMEMBERED_LAYOUTS: usize = 16;
@@ -33,45 +32,12 @@ pub(super) struct Board<'a> {
     pub last_node: Option<usize>,
 }
 
-/// The job's part of one node.
-pub(super) struct Site<'a> {
-    node: usize,
-    room: Room,
-    pub seats: Vec<Seat>,
-    pub cpus: Option<Cpus>,
-    /// The current program's CPU list.
-    listed: Option<Listed>,
-    /// By resource: how many devices are free, and which rank wants how many.
-    devices: BTreeMap<&'a str, (u32, BTreeMap<usize, u32>)>,
-    binding_required: bool,
-    /// Set once optional binding has run out of CPUs here.
-    unbound: bool,
-}
-
-pub(super) struct Seat {
-    pub rank: u32,
-    /// A hardware thread of the object that the rank was mapped to.
-    pub thread: u32,
-    cpus: Option<Rc<CpuSet>>,
-}
-
 /// How far a node may be filled.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Limit {
     Slots,
     /// To its hard limit if it may be oversubscribed, and otherwise to its slots.
     Oversubscribed,
-}
-
-/// Where on a node a rank goes.
-#[derive(Clone, Copy)]
-pub(super) enum Spot<'s> {
-    /// The object at this position of the mapped level, if it has a free CPU.
-    Free(usize),
-    /// That object, overloaded if it must be and the job allows it.
-    Any(usize),
-    /// Exactly these threads.
-    Threads(&'s [u32]),
 }
 
 impl<'a> Board<'a> {
@@ -92,7 +58,7 @@ impl<'a> Board<'a> {
     /// Starts on a program. One with hosts of its own gets the slots that it lists and, as under
     /// Open MPI 5 unless mapped by slot, those that earlier programs listed but left empty.
     pub fn begin(&mut self, own_hosts: &[Host], rules: &Rules) {
-        self.sites.iter_mut().for_each(|site| site.listed = None);
+        self.sites.iter_mut().for_each(Site::begin_program);
         self.ceilings.clear();
         for (node, own) in self.pool.add_up(own_hosts.iter()) {
             let ranks = self.ranks_on(node);
@@ -123,10 +89,8 @@ impl<'a> Board<'a> {
     /// How many more ranks can get `count` devices of `resource` on `node`.
     pub fn device_room(&self, node: usize, resource: &str, count: u32) -> u32 {
         let Candidate { spec, usage } = self.pool.nodes[node];
-        let free = match self.site(node).and_then(|site| site.devices.get(resource)) {
-            Some(&(free, _)) => free,
-            None => usage.free_devices(spec, resource).len(),
-        };
+        let left = self.site(node).and_then(|site| site.devices_left(resource));
+        let free = left.unwrap_or_else(|| usage.free_devices(spec, resource).len());
         free.checked_div(count).unwrap_or(u32::MAX)
     }
 
@@ -165,16 +129,7 @@ impl<'a> Board<'a> {
 
     fn open(&mut self, node: usize, rules: &Rules) -> Result<usize, PlacementError> {
         if self.positions[node] == 0 {
-            self.sites.push(Site {
-                node,
-                room: self.pool.room(node),
-                seats: Vec::new(),
-                cpus: None,
-                listed: None,
-                devices: BTreeMap::new(),
-                binding_required: false,
-                unbound: false,
-            });
+            self.sites.push(Site::new(node, self.pool.room(node)));
             self.positions[node] = self.sites.len() as u32;
         }
         let position = self.positions[node] as usize - 1;
@@ -182,22 +137,7 @@ impl<'a> Board<'a> {
         if rules.needs_layout() && self.sites[position].cpus.is_none() {
             self.sites[position].cpus = self.layout(node).map(|all| Cpus::new(all, &usage.cpus));
         }
-        if let Some(binding) = rules.binding {
-            let lacks = |level: &Level| {
-                let is_cache = (Level::L3Cache..=Level::L1Cache).contains(level);
-                spec.topology.as_ref().is_none_or(|all| is_cache && all.objects(*level).is_empty())
-            };
-            match [binding.level, rules.level()].into_iter().find(lacks) {
-                Some(level)
-                    if binding.required
-                        || (spec.topology.is_some() && !rules.policy.if_supported) =>
-                {
-                    return Err(PlacementError::NoSuchObject { level, node: spec.name.clone() });
-                }
-                Some(_) => self.sites[position].unbound = true,
-                None => {}
-            }
-        }
+        self.sites[position].check_hardware(spec, rules)?;
         Ok(position)
     }
 
@@ -213,21 +153,13 @@ impl<'a> Board<'a> {
             return Ok(false);
         }
         let position = self.open(node, rules)?;
-        let Candidate { spec, usage } = self.pool.nodes[node];
         let site = &mut self.sites[position];
-        let Some(seat) = site.choose_cpus(self.next_rank, spot, rules, spec)? else {
+        if !site.seat(self.next_rank, spot, rules, self.pool.nodes[node])? {
             return Ok(false);
-        };
-        for (resource, &count) in rules.policy.resources.iter().filter(|(_, count)| **count > 0) {
-            let (free, wanted) = (site.devices.entry(resource))
-                .or_insert_with(|| (usage.free_devices(spec, resource).len(), BTreeMap::new()));
-            *free -= count;
-            wanted.insert(site.seats.len(), count);
         }
-        if site.seats.is_empty() {
+        if site.seats.len() == 1 {
             self.used.push(position);
         }
-        site.seats.push(seat);
         self.next_rank += 1;
         self.last_node = Some(node);
         Ok(true)
@@ -243,99 +175,5 @@ impl<'a> Board<'a> {
         let pool = self.pool;
         self.for_each_site(|site| shares.push(site.take_share(pool)));
         shares
-    }
-}
-
-impl Site<'_> {
-    fn choose_cpus(
-        &mut self,
-        rank: u32,
-        spot: Spot,
-        rules: &Rules,
-        spec: &NodeSpec,
-    ) -> Result<Option<Seat>, PlacementError> {
-        let unbound = |thread| Some(Seat { rank, thread, cpus: None });
-        let Some(cpus) = &mut self.cpus else {
-            return Ok(unbound(0).filter(|_| rules.binding.is_none_or(|binding| !binding.required)));
-        };
-        let layout = Rc::clone(&cpus.layout);
-        let overload = rules.overload && !matches!(spot, Spot::Free(_));
-        let mut claim_or_overload =
-            |threads: &[u32], claim: &dyn Fn(&mut Cpus) -> Option<Claim>| {
-                claim(cpus)
-                    .or_else(|| overload.then(|| cpus.reopen(threads)).and_then(|()| claim(cpus)))
-            };
-        // Cycling over objects ends when they are full; other mappings go by slots alone.
-        let cycling =
-            matches!(rules.map_by, MapBy::Object(_)) && rules.policy.per_resource.is_none();
-        let (claim, required) = match spot {
-            Spot::Threads(threads) => {
-                let claim = claim_or_overload(threads, &|cpus| cpus.claim_exactly(threads));
-                (claim, !rules.policy.if_supported)
-            }
-            Spot::Free(object) | Spot::Any(object) => {
-                let object = &layout.objects(rules.level())[object];
-                let Some(binding) = rules.binding else { return Ok(unbound(object.threads[0])) };
-                let claim = match &rules.policy.cpu_list {
-                    Some(list) => {
-                        if self.listed.is_none() {
-                            self.listed = Listed::new(list, &layout, rules.unit);
-                        }
-                        let listed =
-                            self.listed.as_ref().ok_or_else(|| PlacementError::NoSuchCpu {
-                                list: list.to_string(),
-                                node: spec.name.clone(),
-                            })?;
-                        claim_or_overload(&listed.threads, &|cpus| cpus.claim_listed(listed, rules))
-                    }
-                    None => {
-                        let scope = if cycling { &layout.objects(Level::Board)[0] } else { object };
-                        claim_or_overload(&scope.threads, &|cpus| {
-                            cpus.claim(object, binding.level, rules)
-                        })
-                    }
-                };
-                (claim, binding.required)
-            }
-        };
-
-        Ok(match claim {
-            Some(Claim { thread, cpus }) => {
-                self.binding_required |= required;
-                Some(Seat { rank, thread, cpus: Some(cpus) })
-            }
-            None if required || cycling => None,
-            None => {
-                self.unbound = true;
-                unbound(0)
-            }
-        })
-    }
-
-    fn take_share(&mut self, pool: &Pool) -> NodeShare {
-        let Candidate { spec, usage } = pool.nodes[self.node];
-        let seats = std::mem::take(&mut self.seats);
-        let mut by_rank: Vec<usize> = (0..seats.len()).collect();
-        by_rank.sort_by_key(|&seat| seats[seat].rank);
-        let none = CpuSet::new();
-        let bound = self.binding_required || !self.unbound;
-        let bindings = by_rank.iter().filter(|_| bound);
-        let devices = self.devices.iter().map(|(&resource, (_, wanted))| {
-            let counts = by_rank.iter().map(|seat| wanted.get(seat).copied().unwrap_or(0));
-            (resource.to_owned(), PerRank::deal(&usage.free_devices(spec, resource), counts))
-        });
-        let count = seats.len() as u32;
-        NodeShare {
-            node: spec.name.clone(),
-            ranks: by_rank.iter().map(|&seat| Rank(seats[seat].rank)).collect(),
-            oversubscribed: usage.slots.saturating_add(count) > pool.slots(self.node),
-            binding_required: self.binding_required,
-            bindings: PerRank::of(
-                bindings.map(|&seat| seats[seat].cpus.as_deref().unwrap_or(&none)),
-            ),
-            confined_to: spec.confinement(),
-            devices: devices.collect(),
-            node_ranks: usage.free_node_ranks(count),
-        }
     }
 }

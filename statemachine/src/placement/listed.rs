@@ -3,10 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    AppPlan, BindTo, PlacementError, RankEntry,
-    board::{Limit, Spot},
-    mappers::Task,
-    pool::Pool,
+    AppPlan, BindTo, PlacementError, RankEntry, board::Limit, mappers::Task, pool::Pool, site::Spot,
 };
 use crate::Rank;
 

@@ -2,8 +2,9 @@
 
 use super::{
     Host, MapBy, PlacementError,
-    board::{Board, Limit, Spot},
+    board::{Board, Limit},
     rules::Rules,
+    site::Spot,
 };
 
 /// One program, to be mapped.

@@ -109,6 +109,19 @@ impl<'a> Pool<'a> {
         nodes
     }
 
+    /// The same, from `bookmark` on. Every host must be a node, and one must be left.
+    pub fn in_order(
+        &self,
+        hosts: &[Host],
+        bookmark: Option<&NodeName>,
+    ) -> Result<Vec<usize>, PlacementError> {
+        hosts.iter().try_for_each(|host| self.require(&host.name).map(drop))?;
+        let mut nodes = self.listed(hosts);
+        let start = bookmark.and_then(|name| nodes.iter().position(|&at| self.name(at) == name));
+        nodes.rotate_left(start.unwrap_or(0));
+        if nodes.is_empty() { Err(PlacementError::NoHosts) } else { Ok(nodes) }
+    }
+
     /// The slots of `node`, for all jobs together.
     pub fn slots(&self, node: usize) -> u32 {
         let spec = self.nodes[node].spec;
@@ -116,7 +129,7 @@ impl<'a> Pool<'a> {
     }
 
     /// How many ranks the job may put on `node` if other jobs have `busy` there.
-    pub fn room_beside(&self, node: usize, busy: u32) -> Room {
+    fn room_beside(&self, node: usize, busy: u32) -> Room {
         let Candidate { spec, usage } = self.nodes[node];
         let quota = self.quotas.get(&node).unwrap_or(&Room { slots: u32::MAX, max: u32::MAX });
         let usable = usage.is_available() && spec.cpus.as_ref().is_none_or(|cpus| !cpus.is_empty());

@@ -3,11 +3,7 @@
 //! Every order is a series of laps over the nodes. A node gives up its ranks in an order
 //! of its own, some in each lap, so the work is linear in the ranks but for a sort per node.
 
-use super::{
-    Level, RankBy,
-    board::{Board, Site},
-    rules::Rules,
-};
+use super::{Level, RankBy, board::Board, rules::Rules, site::Site};
 
 /// Renumbers the ranks from `first` on, which carry the order in which they were mapped.
 pub(super) fn number(board: &mut Board, first: u32, rank_by: RankBy, rules: &Rules) {
@@ -36,13 +32,14 @@ pub(super) fn number(board: &mut Board, first: u32, rank_by: RankBy, rules: &Rul
 
 /// The lap and the seat of each of the program's ranks on `site`, in order.
 fn order_on(site: &Site, first: u32, rank_by: RankBy, rules: &Rules) -> Vec<(u32, u32)> {
+    let layout = site.cpus.as_ref().map(|cpus| &*cpus.layout);
+    let rank_by = rules.order_on(rank_by, layout);
     let level = match rank_by {
         _ if rules.level() == Level::Board => Level::Board,
         RankBy::Slot | RankBy::Node => Level::Board,
         RankBy::Fill(level) | RankBy::Span(level) => level.unwrap_or(rules.level()),
         RankBy::Object(level) => level,
     };
-    let layout = site.cpus.as_ref().map(|cpus| &cpus.layout);
     let mut seen = vec![0_u32; layout.map_or(1, |layout| layout.objects(level).len())];
     let start = site.seats.partition_point(|seat| seat.rank < first);
     let mut keys: Vec<_> = (site.seats[start..].iter().zip(start as u32..))

@@ -8,11 +8,12 @@ use std::{
 
 use super::{
     AppPlan, Candidate, Host, Mapper, NodeShare, Placement, PlacementError, Plan, Request,
-    board::{Board, Limit, Spot},
+    board::{Board, Limit},
     mappers::Task,
     pool::Pool,
     rules::{Fit, Rules},
     share::PerRank,
+    site::Spot,
 };
 use crate::{NodeName, Rank, RankSet};
 

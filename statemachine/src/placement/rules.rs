@@ -1,6 +1,6 @@
 //! A policy with every default filled in.
 
-use super::{BindTo, Level, MapBy, Mapper, PlacementError, Plan, Policy, RankBy};
+use super::{BindTo, Level, MapBy, Mapper, PlacementError, Plan, Policy, RankBy, layout::Layout};
 
 /// How closely an attempt keeps to Open MPI 5, which refuses some jobs that version 4 runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,6 +23,8 @@ pub(super) struct Rules<'a> {
     pub fit: Fit,
     /// Whether a CPU may be claimed again once all are taken.
     pub overload: bool,
+    /// Whether ranks are bound to threads, though slots and mapping count cores.
+    splits_cores: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -34,6 +36,14 @@ pub(super) struct Binding {
 
 /// The mapper named, or else the first by priority that the options call for.
 pub(super) fn choose_mapper(plan: &Plan, policy: &Policy) -> Result<Mapper, PlacementError> {
+    let counts = [
+        (policy.per_resource, "the number of ranks per resource"),
+        (policy.cpus_per_rank, "the number of CPUs per rank"),
+        (policy.stride, "the stride"),
+    ];
+    if let Some((_, what)) = counts.into_iter().find(|&(count, _)| count == Some(0)) {
+        return Err(PlacementError::Zero(what));
+    }
     let counted = policy.per_resource.is_some() && policy.map_by != Some(MapBy::Block);
     let by_priority = [
         (Mapper::Rankfile, !plan.rankfile.is_empty(), Some("a rankfile")),
@@ -120,15 +130,29 @@ impl<'a> Rules<'a> {
             (Mapper::Resilient, ..) | (.., MapBy::Block) => None,
             (Mapper::RoundRobin, _, MapBy::Node) => Some(RankBy::Node),
             (.., MapBy::Object(_)) if policy.span => Some(RankBy::Span(None)),
-            (.., MapBy::Object(level)) if bind_to.is_none_or(|bound| bound >= level) => {
-                Some(RankBy::Fill(None))
-            }
+            (.., MapBy::Object(_)) => Some(RankBy::Fill(None)),
             _ => Some(RankBy::Slot),
         };
         let oversubscribed_cpus =
             fit == Fit::Loose && width > 1 && plan.oversubscribe == Some(true);
         let overload = policy.overload || (oversubscribed_cpus && bind_to.is_none());
-        Ok(Self { policy, mapper, map_by, rank_by, binding, unit, fit, overload })
+        let splits_cores = bind_to == Some(Level::Hwthread) && !plan.hwthreads && mapped != bind_to;
+        Ok(Self { policy, mapper, map_by, rank_by, binding, unit, fit, overload, splits_cores })
+    }
+
+    /// The order on one node. Version 5 refuses to bind wider than it maps, or to one of a core's
+    /// threads unless threads count as CPUs. Such jobs are numbered as version 4 does: as mapped.
+    pub fn order_on(&self, rank_by: RankBy, layout: Option<&Layout>) -> RankBy {
+        let has_threads = layout
+            .is_some_and(|all| all.objects(Level::Hwthread).len() > all.objects(Level::Core).len());
+        let is_wider = matches!(self.policy.bind_to, Some(BindTo::Object(to)) if to < self.level());
+        let is_version_4 = is_wider || (self.splits_cores && has_threads);
+        match rank_by {
+            _ if self.policy.rank_by.is_some() || !is_version_4 => rank_by,
+            RankBy::Span(_) => RankBy::Fill(None),
+            RankBy::Fill(_) => RankBy::Slot,
+            other => other,
+        }
     }
 
     /// The kind of object that each rank is mapped to within its node.

@@ -1,5 +1,7 @@
 //! How many ranks each program has, and whether the slots could hold them at all.
 
+use std::rc::Rc;
+
 use super::{
     AppPlan, Level, MAX_RANKS, MapBy, Mapper, PlacementError,
     board::{Board, Limit},
@@ -12,13 +14,13 @@ pub(super) struct Program<'a> {
     pub procs: Option<u32>,
     pub app: &'a AppPlan,
     pub mapper: Mapper,
-    pub nodes: Vec<usize>,
+    pub nodes: Rc<[usize]>,
     /// The sequential mapper's entries.
     pub sequence: Vec<usize>,
 }
 
 /// A program without a count gets all that its hosts hold, less what the other programs
-/// take of the same hosts. Other jobs do not count: the job waits for them.
+/// take of the same hosts, or else its count for each resource. Other jobs do not count: the job waits for them.
 pub(super) fn sizes(board: &mut Board, programs: &[Program]) -> Result<Vec<u32>, PlacementError> {
     let mut taken: u64 = programs.iter().filter_map(|program| program.procs).map(u64::from).sum();
     let mut sizes = Vec::with_capacity(programs.len());
@@ -27,7 +29,11 @@ pub(super) fn sizes(board: &mut Board, programs: &[Program]) -> Result<Vec<u32>,
             Some(0) => return Err(PlacementError::BadRankCount(0)),
             Some(procs) => u64::from(procs),
             None => {
-                let shared = program.app.hosts.is_empty() || program.mapper == Mapper::Rankfile;
+                let shared = match program.mapper {
+                    Mapper::Rankfile => true,
+                    Mapper::PerResource => false,
+                    _ => program.app.hosts.is_empty(),
+                };
                 let size = room_for(board, program)?.saturating_sub(if shared { taken } else { 0 });
                 taken += size.max(1);
                 size.max(1)

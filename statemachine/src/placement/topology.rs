@@ -9,7 +9,7 @@ use super::PolicyError;
 use crate::{CpuSet, spec::is_default};
 
 /// CPU numbers stay below this, as they do in Linux.
-pub const MAX_CPUS: u32 = 8192;
+pub(super) const MAX_CPUS: u32 = 8192;
 
 /// A kind of hardware object, from the widest to the narrowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
