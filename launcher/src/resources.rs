@@ -16,7 +16,7 @@ use forte_statemachine::{
 };
 
 pub use self::{
-    allocation::{Allocation, Scheduler},
+    allocation::Allocation,
     devices::device_environment,
     files::{
         ResourceError, default_hostfile, read_fault_groups, read_hostfile, read_rankfile, read_text,

@@ -9,24 +9,9 @@ use forte_statemachine::placement::{
 
 use super::{ResourceError, read_hostfile, read_text};
 
-/// A batch scheduler.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scheduler {
-    /// Slurm.
-    Slurm,
-    /// PBS Pro, OpenPBS or Torque.
-    Pbs,
-    /// LSF.
-    Lsf,
-    /// Grid Engine.
-    Sge,
-}
-
-/// A scheduler's grant.
+/// A grant from Slurm, PBS, LSF or Grid Engine.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Allocation {
-    /// Who granted it.
-    pub scheduler: Scheduler,
     /// Its nodes, each once, in the scheduler's order.
     pub nodes: Vec<DeclaredNode>,
 }
@@ -44,27 +29,25 @@ impl Allocation {
         let first = |names: &[&'static str]| -> Option<Variable> {
             names.iter().find_map(|&name| Some((name, get(name).filter(|set| !set.is_empty())?)))
         };
-        let (scheduler, entries) = if let Some(list) =
-            first(&["SLURM_JOB_NODELIST", "SLURM_NODELIST"])
-        {
+        let entries = if let Some(list) = first(&["SLURM_JOB_NODELIST", "SLURM_NODELIST"]) {
             let counts = first(&["SLURM_TASKS_PER_NODE", "SLURM_JOB_CPUS_PER_NODE"]);
-            (Scheduler::Slurm, slurm(list, counts)?)
+            slurm(list, counts)?
         } else if let Some((_, path)) = first(&["PBS_NODEFILE"]) {
-            (Scheduler::Pbs, line_per_slot(&path)?)
+            line_per_slot(&path)?
         } else if let Some((variable, pairs)) = first(&["LSB_MCPU_HOSTS"]) {
             let words: Vec<_> = pairs.split_whitespace().collect();
-            (Scheduler::Lsf, counted(variable, words.chunks(2).map(|pair| pair.iter().copied()))?)
+            counted(variable, words.chunks(2).map(|pair| pair.iter().copied()))?
         } else if let Some((_, path)) = first(&["LSB_DJOB_HOSTFILE"]) {
-            (Scheduler::Lsf, line_per_slot(&path)?)
+            line_per_slot(&path)?
         } else if let Some((variable, names)) = first(&["LSB_HOSTS"]) {
-            (Scheduler::Lsf, hostlist::entries(&names, Some(1)).map_err(blame(variable))?)
+            hostlist::entries(&names, Some(1)).map_err(blame(variable))?
         } else if let Some((variable, path)) = first(&["PE_HOSTFILE"]) {
             let text = read_text("hostfile", Path::new(&path))?;
-            (Scheduler::Sge, counted(variable, text.lines().map(str::split_whitespace))?)
+            counted(variable, text.lines().map(str::split_whitespace))?
         } else {
             return Ok(None);
         };
-        Ok(Some(Self { scheduler, nodes: hostfile::merge(entries) }))
+        Ok(Some(Self { nodes: hostfile::merge(entries) }))
     }
 }
 
@@ -128,10 +111,10 @@ mod tests {
 
     fn granted(variables: &[(&str, &str)]) -> Result<String, ResourceError> {
         let get = |name: &str| variables.iter().find(|set| set.0 == name).map(|set| set.1.into());
-        let Allocation { scheduler, nodes } = Allocation::described_by(get)?.unwrap();
+        let Allocation { nodes } = Allocation::described_by(get)?.unwrap();
         let hosts =
-            nodes.iter().map(|node| format!(" {}:{}", node.host.name, node.host.slots.unwrap()));
-        Ok(format!("{scheduler:?}{}", hosts.collect::<String>()))
+            nodes.iter().map(|node| format!("{}:{}", node.host.name, node.host.slots.unwrap()));
+        Ok(hosts.collect::<Vec<_>>().join(" "))
     }
 
     #[test]
@@ -142,12 +125,12 @@ mod tests {
             dir.path().join(name).display().to_string()
         };
         let slurm = [("SLURM_JOB_NODELIST", "n[08-09],b"), ("SLURM_TASKS_PER_NODE", "4(x2),1")];
-        assert_eq!(granted(&slurm).unwrap(), "Slurm n08:4 n09:4 b:1");
-        assert_eq!(granted(&[("PBS_NODEFILE", &file("pbs", "a\nb\na\n"))]).unwrap(), "Pbs a:2 b:1");
-        assert_eq!(granted(&[("LSB_MCPU_HOSTS", "a 2 b 1 ")]).unwrap(), "Lsf a:2 b:1");
-        assert_eq!(granted(&[("LSB_HOSTS", "a a b")]).unwrap(), "Lsf a:2 b:1");
+        assert_eq!(granted(&slurm).unwrap(), "n08:4 n09:4 b:1");
+        assert_eq!(granted(&[("PBS_NODEFILE", &file("pbs", "a\nb\na\n"))]).unwrap(), "a:2 b:1");
+        assert_eq!(granted(&[("LSB_MCPU_HOSTS", "a 2 b 1 ")]).unwrap(), "a:2 b:1");
+        assert_eq!(granted(&[("LSB_HOSTS", "a a b")]).unwrap(), "a:2 b:1");
         let sge = file("sge", "a 2 all.q@a UNDEFINED\nb 1 all.q@b 0,0\na 1 long.q@a UNDEFINED\n");
-        assert_eq!(granted(&[("PE_HOSTFILE", &sge)]).unwrap(), "Sge a:3 b:1");
+        assert_eq!(granted(&[("PE_HOSTFILE", &sge)]).unwrap(), "a:3 b:1");
     }
 
     #[test]

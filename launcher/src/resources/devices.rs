@@ -7,26 +7,53 @@ use forte_statemachine::{
     placement::{GPU, NodeShare},
 };
 
-const VISIBLE: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
+const CUDA: &str = "CUDA_VISIBLE_DEVICES";
+const ROCR: &str = "ROCR_VISIBLE_DEVICES";
+const HIP: &str = "HIP_VISIBLE_DEVICES";
 
 /// The GPUs that this process was itself limited to, as by a scheduler.
 fn granted() -> Option<Vec<String>> {
-    let list = VISIBLE.iter().find_map(|name| env::var(name).ok())?;
+    visible(|name| env::var(name).ok(), amd_gpus() > 0)
+}
+
+/// What a driver makes of its variables. NVIDIA's reads CUDA's alone. Under AMD's, ROCr filters
+/// first, and HIP's list, or else CUDA's, gives positions in what is left.
+fn visible(variable: impl Fn(&str) -> Option<String>, is_amd: bool) -> Option<Vec<String>> {
     // To the drivers, an invalid entry such as -1 ends the list.
     let is_device = |id: &&str| !id.is_empty() && !id.starts_with('-') && *id != "NoDevFiles";
-    Some(list.split(',').map(str::trim).take_while(is_device).map(String::from).collect())
+    let list = |text: String| -> Vec<String> {
+        text.split(',').map(str::trim).take_while(is_device).map(String::from).collect()
+    };
+    if !is_amd {
+        return variable(CUDA).or_else(|| variable(ROCR)).map(list);
+    }
+    let chosen = [HIP, CUDA].into_iter().find_map(&variable);
+    match (variable(ROCR).map(list), chosen.map(list)) {
+        // Slurm may put one list in all of them.
+        (Some(left), Some(chosen)) if left != chosen => {
+            let find = |id: &String| {
+                id.parse().map_or(left.iter().find(|own| *own == id), |at: usize| left.get(at))
+            };
+            Some(chosen.iter().map_while(find).cloned().collect())
+        }
+        (left, chosen) => left.or(chosen),
+    }
+}
+
+fn entries(directory: &str) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(directory).into_iter().flatten().flatten()
+}
+
+fn amd_gpus() -> usize {
+    // The driver lists processors too, with an id of 0.
+    let is_gpu = |node: &fs::DirEntry| {
+        fs::read_to_string(node.path().join("gpu_id")).is_ok_and(|id| id.trim() != "0")
+    };
+    entries("/sys/class/kfd/kfd/topology/nodes").filter(is_gpu).count()
 }
 
 pub(super) fn gpu_count() -> u32 {
-    let entries = |directory| fs::read_dir(directory).into_iter().flatten().flatten();
-    let installed = || {
-        // The ROCm driver lists processors too, with an id of 0.
-        let is_gpu = |node: &fs::DirEntry| {
-            fs::read_to_string(node.path().join("gpu_id")).is_ok_and(|id| id.trim() != "0")
-        };
-        let amd = entries("/sys/class/kfd/kfd/topology/nodes").filter(is_gpu);
-        entries("/proc/driver/nvidia/gpus").count().max(amd.count())
-    };
+    let installed = || entries("/proc/driver/nvidia/gpus").count().max(amd_gpus());
     granted().map_or_else(installed, |granted| granted.len()) as u32
 }
 
@@ -43,10 +70,11 @@ pub fn device_environment(share: &NodeShare, local_rank: u32) -> Vec<(String, St
 }
 
 fn gpu_variables(devices: &CpuSet, granted: &[String]) -> Vec<(String, String)> {
-    let mut variables = Vec::from(VISIBLE.map(|name| (name.into(), list(devices, granted))));
-    // HIP chooses among what ROCr lets through, and would otherwise go by CUDA's variable.
-    variables.push(("HIP_VISIBLE_DEVICES".into(), list(&(0..devices.len()).into(), &[])));
-    variables
+    let own = [CUDA, ROCR].map(|name| (name.into(), list(devices, granted)));
+    // HIP and OpenCL choose among what ROCr lets through, so an inherited list would hide those.
+    let within = [HIP, "GPU_DEVICE_ORDINAL"]
+        .map(|name| (name.into(), list(&(0..devices.len()).into(), &[])));
+    [own, within].concat()
 }
 
 fn list(devices: &CpuSet, names: &[String]) -> String {
@@ -63,6 +91,24 @@ mod tests {
         let granted = ["4", "GPU-b", "7"].map(String::from);
         let values: Vec<_> =
             gpu_variables(&(1..3).into(), &granted).into_iter().map(|v| v.1).collect();
-        assert_eq!(values, ["GPU-b,7", "GPU-b,7", "0,1"]);
+        assert_eq!(values, ["GPU-b,7", "GPU-b,7", "0,1", "0,1"]);
+    }
+
+    #[test]
+    fn each_driver_reads_the_variables_in_its_own_way() {
+        for (set, nvidia, amd) in [
+            (&[(CUDA, "5, 2,-1,3")][..], Some("5 2"), Some("5 2")),
+            (&[(CUDA, "")], Some(""), Some("")),
+            (&[(HIP, "2,3")], None, Some("2 3")),
+            (&[(ROCR, "4,5,6"), (CUDA, "2,0,3,1")], Some("2 0 3 1"), Some("6 4")),
+            (&[(ROCR, "4,GPU-b"), (CUDA, "0"), (HIP, "GPU-b")], Some("0"), Some("GPU-b")),
+            (&[(ROCR, "2,3"), (CUDA, "2,3")], Some("2 3"), Some("2 3")),
+        ] {
+            let variable =
+                |name: &str| set.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
+            let seen =
+                [false, true].map(|is_amd| visible(variable, is_amd).map(|ids| ids.join(" ")));
+            assert_eq!(seen, [nvidia, amd].map(|ids| ids.map(String::from)), "{set:?}");
+        }
     }
 }
