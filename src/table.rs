@@ -1,7 +1,7 @@
 //! Aligned tables. Whatever a cell holds stays text: it cannot move the cursor or restyle a screen.
 
 use std::{
-    fmt::{self, Display},
+    fmt::{self, Display, Write},
     io::IsTerminal,
 };
 
@@ -9,50 +9,77 @@ use anstyle::{AnsiColor, Style};
 use forte_statemachine::Span;
 use unicode_width::UnicodeWidthStr;
 
-/// Rows under a header. Colour is used only on a terminal.
-pub struct Table<const N: usize> {
-    rows: Vec<[String; N]>,
-    colour: bool,
-}
+/// Rows of `N` cells under a header. Colour is used only on a terminal.
+pub struct Table<const N: usize>(Grid);
 
 impl<const N: usize> Table<N> {
     pub fn new(header: [&str; N]) -> Self {
-        let colour = std::io::stdout().is_terminal()
-            && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-        Self { rows: vec![header.map(str::to_owned)], colour }
+        Self(Grid::new(&header))
     }
 
     pub fn row(&mut self, cells: [&dyn Display; N]) {
-        self.rows.push(cells.map(|cell| plain(&cell.to_string())));
-    }
-
-    fn style(&self, row: usize, column: usize) -> Style {
-        match (self.colour, row, self.rows[0][column].as_str()) {
-            (true, 0, _) => Style::new().bold(),
-            (true, _, "STATE") => match self.rows[row][column].as_str() {
-                "succeeded" | "open" | "up" | "leader" | "ok" => AnsiColor::Green.on_default(),
-                "failed" | "lost" | "down" => AnsiColor::Red.on_default(),
-                "running" | "follower" | "exited" => Style::new(),
-                _ => AnsiColor::Yellow.on_default(),
-            },
-            _ => Style::new(),
-        }
+        self.0.add(&cells);
     }
 }
 
 impl<const N: usize> Display for Table<N> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let widths: [usize; N] = std::array::from_fn(|column| {
-            self.rows.iter().map(|row| row[column].width()).max().unwrap_or(0)
-        });
-        for (index, row) in self.rows.iter().enumerate() {
-            let mut line = String::new();
-            for (column, cell) in row.iter().enumerate() {
-                let style = self.style(index, column);
-                line += &format!("{style}{cell}{style:#}");
-                line += &" ".repeat(widths[column] - cell.width() + 2);
+        self.0.write(f)
+    }
+}
+
+/// A table of any width. Its cells share one string, since a map may have a million rows.
+struct Grid {
+    /// Each cell, followed by a line break, which no cell can hold.
+    cells: String,
+    widths: Vec<usize>,
+    state_column: Option<usize>,
+    colour: bool,
+}
+
+impl Grid {
+    fn new(header: &[&str]) -> Self {
+        Self {
+            cells: header.join("\n") + "\n",
+            widths: header.iter().map(|name| name.width()).collect(),
+            state_column: header.iter().position(|&name| name == "STATE"),
+            colour: std::io::stdout().is_terminal()
+                && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()),
+        }
+    }
+
+    fn add(&mut self, row: &[&dyn Display]) {
+        for (cell, widest) in row.iter().zip(&mut self.widths) {
+            let cell = plain(&cell.to_string());
+            *widest = cell.width().max(*widest);
+            self.cells.extend([&cell, "\n"]);
+        }
+    }
+
+    fn style(&self, is_header: bool, column: usize, cell: &str) -> Style {
+        match cell {
+            _ if !self.colour => Style::new(),
+            _ if is_header => Style::new().bold(),
+            _ if self.state_column != Some(column) => Style::new(),
+            "succeeded" | "open" | "up" | "leader" | "ok" => AnsiColor::Green.on_default(),
+            "failed" | "lost" | "down" => AnsiColor::Red.on_default(),
+            "running" | "follower" | "exited" => Style::new(),
+            _ => AnsiColor::Yellow.on_default(),
+        }
+    }
+
+    fn write(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (columns, mut line) = (self.widths.len(), String::new());
+        for (index, cell) in self.cells.lines().enumerate() {
+            let column = index % columns;
+            let style = self.style(index < columns, column, cell);
+            write!(line, "{style}{cell}{style:#}")?;
+            if column + 1 < columns {
+                line.extend(std::iter::repeat_n(' ', self.widths[column] - cell.width() + 2));
+            } else {
+                writeln!(f, "{}", line.trim_end())?;
+                line.clear();
             }
-            writeln!(f, "{}", line.trim_end())?;
         }
         Ok(())
     }
@@ -97,7 +124,7 @@ mod tests {
     use super::*;
 
     fn uncoloured<const N: usize>(header: [&str; N]) -> Table<N> {
-        Table { colour: false, ..Table::new(header) }
+        Table(Grid { colour: false, ..Grid::new(&header) })
     }
 
     #[test]
