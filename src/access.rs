@@ -2,7 +2,9 @@
 
 use std::{
     env, fs, io,
+    net::{TcpStream, ToSocketAddrs},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use forte_api::Client;
@@ -61,6 +63,17 @@ impl Access {
             token: env::var("FORTE_TOKEN").map_err(|_| AccessError::NoToken)?.into(),
             ca: env::var_os("FORTE_CA").map(PathBuf::from),
         }))
+    }
+
+    /// Whether no server is running, as opposed to slow or out of reach.
+    pub fn is_down(&self) -> bool {
+        let refuses = |address| {
+            TcpStream::connect_timeout(&address, Duration::from_secs(1))
+                .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+        };
+        self.endpoints.iter().all(|at| {
+            (at.host(), at.port()).to_socket_addrs().is_ok_and(|mut found| found.all(refuses))
+        })
     }
 
     pub fn dialer(&self) -> Result<Dialer, AccessError> {

@@ -28,7 +28,6 @@ use forte_launcher::starters::Failure;
 use forte_registry::ServerId;
 use forte_statemachine::{NodeName, placement::hostlist};
 use futures_util::future::join_all;
-
 use tokio::time::timeout;
 
 pub use self::{
@@ -40,12 +39,16 @@ pub use self::{
     up::Up,
 };
 use crate::{
+    access::Access,
     context::Context,
     error::{Error, OWN_FAILURE, Result, USAGE, say},
     hosts::StartOptions,
     nodes::node_table,
     table::{Table, or_dash},
 };
+
+/// How long a server on a busy machine may take to answer.
+const SLOW_ANSWER: Duration = Duration::from_secs(2);
 
 #[derive(clap::Subcommand)]
 pub enum ClusterCommand {
@@ -138,9 +141,11 @@ impl ClusterCommand {
 }
 
 async fn status(context: &Context) -> Result<ExitCode> {
-    let (view, status) = match context.client()?.with_patience(Duration::ZERO).cluster().await {
+    let access = context.access()?;
+    let patience = if access.is_down() { Duration::ZERO } else { SLOW_ANSWER };
+    let (view, status) = match access.client()?.with_patience(patience).cluster().await {
         Ok(view) if view.leader.is_none() => {
-            (second_opinion(context).await?.unwrap_or(view), ExitCode::SUCCESS)
+            (second_opinion(access).await?.unwrap_or(view), ExitCode::SUCCESS)
         }
         Ok(view) => (view, ExitCode::SUCCESS),
         Err(error @ ClientError::Unavailable(_)) => {
@@ -160,12 +165,11 @@ async fn status(context: &Context) -> Result<ExitCode> {
 }
 
 /// A server that is cut off knows of no leader, though the others may have one.
-async fn second_opinion(context: &Context) -> Result<Option<ClusterView>> {
-    let access = context.access()?;
+async fn second_opinion(access: Access) -> Result<Option<ClusterView>> {
     let dialer = access.dialer()?;
     let views = access.endpoints.into_iter().map(async |endpoint| {
         let client = Client::new([endpoint], dialer.clone()).with_patience(Duration::ZERO);
-        timeout(Duration::from_secs(2), client.cluster()).await.ok()?.ok()
+        timeout(SLOW_ANSWER, client.cluster()).await.ok()?.ok()
     });
     Ok(join_all(views).await.into_iter().flatten().find(|view| view.leader.is_some()))
 }

@@ -42,8 +42,13 @@ impl Context {
         }
     }
 
+    /// A client, which waits through an outage unless `cluster down` is its cause.
     pub fn client(&self) -> Result<Client> {
-        Ok(self.access()?.client()?)
+        let access = self.access()?;
+        match self.cluster_dir() {
+            Some(dir) if dir.join(DOWN_MARK).exists() && access.is_down() => Err(Error::Down(dir)),
+            _ => Ok(access.client()?),
+        }
     }
 
     /// Waits for `work`, which would sit out any outage, unless `cluster down` is the cause.

@@ -3,11 +3,8 @@
 use std::{fmt::Display, io, path::PathBuf, process::ExitCode};
 
 use forte_api::ClientError;
-use forte_launcher::{
-    output::{InputError, PrintError},
-    starters,
-};
-use forte_statemachine::JobId;
+use forte_launcher::{output::PrintError, starters};
+use forte_statemachine::{JobId, Signal};
 use serde_json::json;
 
 use crate::{
@@ -41,6 +38,11 @@ pub enum Error {
          output and status"
     )]
     TakenDown,
+    #[error(
+        "the cluster has been taken down; `forte cluster up {0}` starts it again, and without \
+         FORTE_CLUSTER or --cluster a job runs standalone"
+    )]
+    Down(PathBuf),
     #[error(transparent)]
     Access(#[from] AccessError),
     #[error(transparent)]
@@ -81,6 +83,8 @@ pub enum Error {
     NameTaken(PathBuf),
     #[error("job {0} may still be running; try `forte cancel {0}`: {1}")]
     NotCancelled(JobId, Box<Self>),
+    #[error("the cluster has not answered; `forte jobs` will show whether it took the job")]
+    Unanswered(Signal),
     #[error("FORTE_LOG: {0}")]
     LogFilter(tracing_subscriber::filter::ParseError),
     #[error("cannot write the output: {0}")]
@@ -101,15 +105,6 @@ impl From<PrintError<Self>> for Error {
         match error {
             PrintError::Read(error) => error,
             PrintError::Write(error) => Self::Output(error),
-        }
-    }
-}
-
-impl<E: Into<Self>> From<InputError<E>> for Error {
-    fn from(error: InputError<E>) -> Self {
-        match error {
-            InputError::Read(error) => Self::io("read standard input")(error),
-            InputError::Send(error) => error.into(),
         }
     }
 }
@@ -146,9 +141,10 @@ impl Error {
                 ("not-started", OWN_FAILURE)
             }
             Self::Agent(_) | Self::Open(_) | Self::Stopped(_) => ("internal", OWN_FAILURE),
-            Self::Client(_) | Self::NotCancelled(..) | Self::TakenDown => {
+            Self::Client(_) | Self::NotCancelled(..) | Self::TakenDown | Self::Down(_) => {
                 ("unavailable", OWN_FAILURE)
             }
+            Self::Unanswered(signal) => ("unavailable", signal.exit_code()),
             Self::Output(_) | Self::Io { .. } => ("io", OWN_FAILURE),
         }
     }

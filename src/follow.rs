@@ -10,24 +10,23 @@ mod signals;
 
 use std::{
     pin::pin,
-    process::ExitCode,
     time::{Duration, Instant},
 };
 
 use forte_api::JobView;
-use forte_launcher::output::{Printer, Query};
+use forte_launcher::output::{Entry, Printer, Query};
 use forte_statemachine::{Command, JobId, RankSet, Signal};
 use futures_util::{
-    FutureExt,
-    future::{Fuse, FusedFuture},
+    FutureExt, TryStreamExt,
+    future::{Fuse, FusedFuture, LocalBoxFuture},
 };
 use tokio::{sync::mpsc, time::sleep};
 
 use self::interrupts::{Interrupts, Response};
 pub use self::{
-    account::{Account, describe},
+    account::{Account, describe, rank_offset},
     host::Host,
-    signals::{Caught, Signals, stop_this_process},
+    signals::{Caught, Signals, is_hang_up, stop_this_process},
 };
 use crate::error::{Error, OWN_FAILURE, Result, say};
 
@@ -42,9 +41,29 @@ pub struct Follower<'a, H> {
     pub job: JobId,
     /// Whose output to show; everyone's by default.
     pub ranks: Option<RankSet>,
+    /// What to add to a rank to show it, if the job is one node's part of a larger one.
+    pub rank_offset: u32,
     pub account: Account,
     /// Whether signals and a closed pipe act on the job. Otherwise they only end the following.
     pub in_control: bool,
+}
+
+/// How the following ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Parting {
+    /// The job has ended, and this is the status to exit with.
+    Ended(u8),
+    /// This signal made the client leave without the job's result.
+    Left(Signal),
+}
+
+impl Parting {
+    pub fn status(self) -> u8 {
+        match self {
+            Self::Ended(status) => status,
+            Self::Left(signal) => signal.exit_code(),
+        }
+    }
 }
 
 /// Where the following stands.
@@ -65,13 +84,13 @@ impl Progress {
 }
 
 impl<H: Host> Follower<'_, H> {
-    /// Gives the job's exit status. No output is shown until `preface` has had its say.
+    /// No output is shown until `preface` has had its say.
     pub async fn follow(
         self,
         printer: Printer,
-        mut signals: Signals,
-        preface: impl Future<Output = Result<()>>,
-    ) -> Result<ExitCode> {
+        signals: &mut Signals,
+        preface: LocalBoxFuture<'_, Result<()>>,
+    ) -> Result<Parting> {
         let (orders, queue) = mpsc::channel(WAITING_ORDERS);
         let (interrupts, suspended, ended, output_error) = Default::default();
         let mut progress = Progress { orders, interrupts, suspended, ended, output_error };
@@ -80,7 +99,15 @@ impl<H: Host> Follower<'_, H> {
             preface.await.unwrap_or_else(say);
             let ranks = self.ranks.clone();
             let query = Query { ranks, follow: true, attach: true, ..Query::default() };
-            Ok(printer.print_all(self.host.output(self.job, query)).await?)
+            let batches = self.host.output(self.job, query).map_ok(|mut batch| {
+                for entry in &mut batch.entries {
+                    if let Entry::Text(text) = entry {
+                        text.rank.0 = text.rank.0.saturating_add(self.rank_offset);
+                    }
+                }
+                batch
+            });
+            Ok(printer.print_all(batches).await?)
         };
         let mut output = pin!(output.fuse());
         let mut ending = pin!(self.host.wait(self.job).fuse());
@@ -93,7 +120,7 @@ impl<H: Host> Follower<'_, H> {
                 biased;
                 caught = signals.next() => {
                     if let Some(signal) = self.react(caught, &mut progress) {
-                        return Ok(signal.exit_code().into());
+                        return Ok(Parting::Left(signal));
                     }
                 }
                 printed = &mut output => match printed {
@@ -114,7 +141,7 @@ impl<H: Host> Follower<'_, H> {
                 draining.set(sleep(DRAIN_LIMIT).fuse());
             }
         }
-        self.conclude(progress)
+        self.conclude(progress).map(Parting::Ended)
     }
 
     /// Acts on a signal, and gives it back if this process is to leave at once.
@@ -122,7 +149,7 @@ impl<H: Host> Follower<'_, H> {
         let (job, is_running) = (self.job, progress.ended.is_none());
         match caught {
             Caught::End(signal) => {
-                let hung_up = signal.number() == libc::SIGHUP && H::OUTLIVES_CLIENT;
+                let hung_up = is_hang_up(signal) && H::OUTLIVES_CLIENT;
                 let response = match self.in_control && !hung_up {
                     true => progress.interrupts.respond(signal, Instant::now()),
                     false => Response::Leave,
@@ -176,7 +203,7 @@ impl<H: Host> Follower<'_, H> {
         }
     }
 
-    fn conclude(&self, progress: Progress) -> Result<ExitCode> {
+    fn conclude(&self, progress: Progress) -> Result<u8> {
         let Progress { interrupts, ended, output_error, .. } = progress;
         let status = ended.as_ref().and_then(|job| job.summary.exit_code).unwrap_or(OWN_FAILURE);
         if let Some(job) =
@@ -188,11 +215,11 @@ impl<H: Host> Follower<'_, H> {
             (Some(error), None) if status == 0 || matches!(error, Error::Output(_)) => Err(error),
             (Some(error), None) => {
                 say(error);
-                Ok(status.into())
+                Ok(status)
             }
             // Success would hide that the output may have been cut short.
-            (_, Some(signal)) if status == 0 => Ok(signal.exit_code().into()),
-            _ => Ok(status.into()),
+            (_, Some(signal)) if status == 0 => Ok(signal.exit_code()),
+            _ => Ok(status),
         }
     }
 }

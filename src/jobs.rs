@@ -10,14 +10,14 @@ use forte_launcher::output::{Format, Printer, Query, Style};
 use forte_statemachine::{JobId, RankSet, Signal, Step};
 
 pub use self::{
-    list::{all_procs, proc_table},
+    list::{all_jobs, all_procs, proc_table},
     status::gate_table,
 };
 use crate::{
     cluster::collected,
     context::{Context, variant},
     error::{OWN_FAILURE, Result},
-    follow::{Account, Follower, Host, Signals},
+    follow::{Account, Follower, Host, Signals, rank_offset},
 };
 
 #[derive(clap::Subcommand)]
@@ -154,15 +154,17 @@ impl JobCommand {
             }
             Self::Attach { job, view, signals: in_control, quiet } => {
                 // Asked first, since following would wait for ever on a cluster that is down.
-                client.job(job).await?;
+                let rank_offset = rank_offset(&client.job(job).await?.spec);
                 let printer = Printer::stdio(view.format(context));
                 let (ranks, account) = (view.ranks, Account::new(quiet));
                 let everything = ranks.is_none();
-                let follower = Follower { host: &client, job, ranks, account, in_control };
-                let following = follower.follow(printer, Signals::catch()?, async { Ok(()) });
-                let status = context.unless_taken_down(following).await?;
+                let follower =
+                    Follower { host: &client, job, ranks, rank_offset, account, in_control };
+                let mut signals = Signals::catch()?;
+                let following = follower.follow(printer, &mut signals, Box::pin(async { Ok(()) }));
+                let parting = context.unless_taken_down(following).await?;
                 collected(context.cluster_dir().as_deref(), everything).await;
-                return Ok(status);
+                return Ok(parting.status().into());
             }
             Self::Logs { job, view, follow } => {
                 let printer = Printer::stdio(view.format(context));

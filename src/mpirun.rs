@@ -7,27 +7,23 @@
 mod draft;
 mod error;
 mod hosts;
-mod map;
 mod options;
 mod words;
 
-use std::{ffi::OsString, path::PathBuf};
+use std::{ffi::OsString, path::PathBuf, sync::Arc};
 
 use forte_launcher::{output::Format, preload::Wanted};
-use forte_statemachine::{JobSpec, RankSet, placement::DeclaredNode};
+use forte_statemachine::{
+    JobSpec, RankSet,
+    placement::{DeclaredNode, Topology},
+};
 
-use self::draft::Draft;
+use self::{draft::Draft, words::Segment};
 pub use self::{
     error::UsageError,
-    map::{dry_run, show_map},
-    options::{described, port_range},
+    options::{described, help, port_range, resource_count},
 };
-use crate::{
-    context::{Context, print},
-    error::Error,
-    hosts::StartOptions,
-    run::Timing,
-};
+use crate::{context::Context, hosts::StartOptions, run::Timing};
 
 /// The name that the command was called by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,9 +51,10 @@ pub struct ClientOptions {
     pub context: Context,
     pub detach: bool,
     pub quiet: bool,
-    pub verbose: bool,
-    /// Place the job on the cluster's nodes, and submit nothing.
+    /// Show the job's map, and submit nothing.
     pub dry_run: bool,
+    /// The hardware that a dry run gives every node.
+    pub topology: Option<Arc<Topology>>,
     pub format: Format,
     /// The ranks whose output is shown; all if absent.
     pub output_ranks: Option<RankSet>,
@@ -88,34 +85,21 @@ impl MapDisplay {
     }
 }
 
-/// A command line's error, and whether it asked for errors as JSON.
-#[derive(Debug)]
-pub struct Failure {
-    pub error: Error,
-    pub json: bool,
-}
+/// The arguments after the command's name, split into programs and their options.
+pub struct CommandLine(Vec<Segment>);
 
-/// Reads the arguments after the command's name. `None` means that there is nothing left to
-/// do: they asked for help, the version, or a dry run that needs no cluster.
-pub fn parse(flavor: Flavor, args: &[OsString]) -> Result<Option<Invocation>, Failure> {
-    let segments = words::split(args).map_err(|error| Failure {
-        error: error.into(),
-        json: args.iter().any(|arg| arg == "--json"),
-    })?;
-    let given = |name| segments.iter().any(|segment| segment.has(name));
-    let interpret = || {
-        if given("help") {
-            return print(options::help(flavor)).map(|()| None);
-        } else if given("version") {
-            return print(concat!("forte ", env!("CARGO_PKG_VERSION"), "\n")).map(|()| None);
-        }
-        let draft = Draft::read(flavor, &segments, std::env::vars_os().collect())?;
-        let topology = draft.topology.clone();
-        let invocation = draft.finish()?;
-        if invocation.client.dry_run && !invocation.nodes.is_empty() {
-            return dry_run(&invocation, &map::assume_nodes(&invocation, topology)).map(|()| None);
-        }
-        Ok(Some(invocation))
-    };
-    interpret().map_err(|error| Failure { error, json: given("json") })
+impl CommandLine {
+    pub fn split(args: &[OsString]) -> Result<Self, UsageError> {
+        words::split(args).map(Self)
+    }
+
+    /// Whether the option `name` is given.
+    pub fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|segment| segment.has(name))
+    }
+
+    /// The job. This reads the environment and the files that are named, and starts nothing.
+    pub fn invocation(&self, flavor: Flavor) -> Result<Invocation, UsageError> {
+        Draft::read(flavor, &self.0, std::env::vars_os().collect())?.finish()
+    }
 }

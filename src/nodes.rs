@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use forte_api::{NodePage, NodeQuery, NodeView};
+use forte_api::{Client, NodePage, NodeQuery, NodeView};
 use forte_statemachine::{CpuSet, NodeState};
 
 use crate::{
@@ -20,16 +20,19 @@ pub struct Nodes {
 
 impl Nodes {
     pub async fn execute(self, context: &Context) -> Result<ExitCode> {
-        let client = context.client()?;
-        let nodes = all_pages(async |after| {
-            let page = client.nodes(&NodeQuery { state: self.state, after, limit: None }).await?;
-            Ok((page.nodes, page.next))
-        });
-        context.report(&NodePage { nodes: nodes.await?, next: None }, |page| {
-            node_table(&page.nodes)
-        })?;
+        let nodes = all_nodes(&context.client()?, self.state).await?;
+        context.report(&NodePage { nodes, next: None }, |page| node_table(&page.nodes))?;
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// The nodes in `state`, or all of them, without their hardware.
+pub async fn all_nodes(client: &Client, state: Option<NodeState>) -> Result<Vec<NodeView>> {
+    all_pages(async |after| {
+        let page = client.nodes(&NodeQuery { state, after, limit: None }).await?;
+        Ok((page.nodes, page.next))
+    })
+    .await
 }
 
 pub fn node_table(nodes: &[NodeView]) -> Table<7> {

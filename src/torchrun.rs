@@ -2,23 +2,22 @@
 //!
 //! Typed once, it is an ordinary job whose ranks get torchrun's variables. Typed on every node,
 //! each command runs its own workers as a standalone job, and what the nodes must agree on goes
-//! through a cluster's keys ([`rendezvous`]).
+//! through a cluster's keys ([`rendezvous`]). This module tells the two apart, and [`job`] builds
+//! what either runs.
 
 mod error;
+mod job;
 mod options;
 mod passed;
 mod rendezvous;
-mod round;
 
-use std::{ffi::OsString, process::ExitCode};
+use std::process::ExitCode;
 
-use forte_api::NodeQuery;
 use forte_launcher::resources;
 use forte_statemachine::{
-    NodeName, Rank, Torch, TorchPart,
-    placement::{DeclaredNode, GPU, Host, MAX_RANKS},
+    NodeName, TorchPart,
+    placement::{DeclaredNode, Host, MAX_RANKS},
 };
-use uuid::Uuid;
 
 pub use self::{error::TorchrunError, options::Torchrun};
 use self::{
@@ -26,11 +25,7 @@ use self::{
     rendezvous::Seating,
 };
 use crate::{
-    command::block_on,
-    context::{Context, all_pages},
-    error::{Result, say},
-    mpirun::{self, Flavor, Invocation},
-    run,
+    command::block_on, context::Context, error::Result, mpirun::Invocation, nodes::all_nodes,
 };
 
 /// torchrun's port, for nodes that have no means to agree on a free one.
@@ -38,9 +33,6 @@ const DEFAULT_PORT: u16 = 29500;
 
 /// The options of Forte's that make sense only for a job that is typed once.
 const FOR_WHOLE_JOBS: [&str; 4] = ["host", "hostfile", "replicated", "detach"];
-
-const RUN_PATH: &str =
-    "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')";
 
 impl Torchrun {
     pub fn execute(mut self, context: &Context) -> Result<ExitCode> {
@@ -141,9 +133,8 @@ impl Torchrun {
             (nodes.saturating_mul(workers) > MAX_RANKS, "--nnodes", "that is too many workers"),
         ])?;
         let mut invocation = self.invocation(context, workers, Some(1))?;
-        let host = resources::host_name();
         invocation.nodes =
-            vec![DeclaredNode { elastic: true, ..Host::new(host.clone(), None).into() }];
+            vec![DeclaredNode { elastic: true, ..Host::new(resources::host_name(), None).into() }];
         invocation.spec.plan.hosts.clear();
 
         let mut torch = self.torch();
@@ -163,15 +154,7 @@ impl Torchrun {
         (torch.master_addr, torch.master_port) = (Some(master_addr), Some(master_port));
         torch.run_id.get_or_insert_with(|| "none".into());
         torch.part = Some(part);
-        let quiet = invocation.client.quiet;
-        let status = self.launch(invocation, workers, torch)?;
-        if status != ExitCode::SUCCESS && !quiet {
-            let TorchPart { node_rank, rank_offset, .. } = part;
-            say(format!(
-                "{host} is node {node_rank}, so its rank 0 is the global rank {rank_offset}"
-            ));
-        }
-        Ok(status)
+        self.launch(invocation, workers, torch)
     }
 
     /// This node's place, where its own command line says it all.
@@ -195,141 +178,13 @@ impl Torchrun {
             master_port: port.unwrap_or(DEFAULT_PORT),
         })
     }
-
-    /// Where the command line has rank 0 listen. As in torchrun, only the static backend asks.
-    fn master(&self) -> (Option<String>, Option<u16>) {
-        match (self.rdzv_backend, &self.rdzv_endpoint) {
-            (Backend::Static, Some(at)) => (Some(at.host.clone()), at.port.or(self.master_port)),
-            (Backend::Static, None) => (self.master_addr.clone(), self.master_port),
-            _ => (None, None),
-        }
-    }
-
-    fn torch(&self) -> Torch {
-        let (address, port) = self.master();
-        Torch {
-            role: self.role.clone(),
-            run_id: self.rdzv_id.clone(),
-            master_addr: address.or_else(|| self.local_addr.clone()),
-            master_port: port.filter(|&port| port != 0),
-            virtual_local_rank: self.virtual_local_rank,
-            part: None,
-        }
-    }
-
-    fn workers(&self) -> Result<u32> {
-        let machine = || resources::this_machine(resources::host_name().into(), true);
-        let gpus = || machine().resources.get(GPU).copied();
-        let cpus = || std::thread::available_parallelism().map_or(1, |count| count.get() as u32);
-        let workers = match self.nproc_per_node {
-            Workers::Count(count) => count,
-            Workers::Cpu => cpus(),
-            Workers::Gpu => gpus().unwrap_or(0),
-            Workers::Auto => gpus().unwrap_or_else(cpus),
-        };
-        let too_few = |list: String| list.split(',').count() < workers as usize;
-        refuse([
-            (workers == 0, "--nproc-per-node", "this machine has no GPU"),
-            (
-                self.virtual_local_rank && std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(too_few),
-                "--virtual-local-rank",
-                "CUDA_VISIBLE_DEVICES lists fewer GPUs than there are workers",
-            ),
-        ])?;
-        Ok(workers)
-    }
-
-    /// What `forte run` makes of the same job, on so many nodes or else on every listed host.
-    fn invocation(
-        &self,
-        context: &Context,
-        workers: u32,
-        nodes: Option<u32>,
-    ) -> Result<Invocation> {
-        let grace = (self.shutdown_timeout.map(|seconds| seconds.to_string()))
-            .or_else(|| std::env::var("TORCH_ELASTIC_SHUTDOWN_TIMEOUT").ok());
-        let mut args = Vec::<OsString>::new();
-        let mut set = |option: &str, value: OsString| args.extend([option.into(), value]);
-        set("--bind-to", "none".into());
-        set("--grace", grace.as_deref().unwrap_or("30").into());
-        set("--npernode", workers.to_string().into());
-        if let Some(nodes) = nodes {
-            set("-n", (u64::from(nodes) * u64::from(workers)).to_string().into());
-        }
-        if let Some(dir) = &context.cluster {
-            set("--cluster", dir.into());
-        }
-        args.extend(self.passed.words());
-        // The script's arguments go round that parser, to which a colon means something.
-        args.push("script".into());
-        let parsed = mpirun::parse(Flavor::Run, &args).map_err(|failure| failure.error)?;
-        let mut invocation = parsed.ok_or(mpirun::UsageError::NoProgram(""))?;
-        let argv: Vec<_> = self.argv()?.into_iter().map(Into::into).collect();
-        invocation.spec.apps.iter_mut().for_each(|app| app.argv.clone_from(&argv));
-        invocation.client.context.json = context.json;
-        Ok(invocation)
-    }
-
-    fn argv(&self) -> Result<Vec<OsString>> {
-        refuse([
-            (self.module && self.no_python, "--module", "it needs Python; leave out --no-python"),
-            (
-                self.script.iter().any(|word| word.to_string_lossy().contains("${local_rank}")),
-                "${local_rank}",
-                "every worker gets the same arguments; have it read LOCAL_RANK",
-            ),
-        ])?;
-        let flags: &[&str] = match (self.run_path, self.no_python, self.module) {
-            (true, ..) => &["-u", "-c", RUN_PATH],
-            (_, true, _) => return Ok(self.script.clone()),
-            (_, _, true) => &["-u", "-m"],
-            _ => &["-u"],
-        };
-        let python = std::env::var_os("PYTHON_EXEC").unwrap_or_else(|| "python3".into());
-        let flags = flags.iter().map(OsString::from);
-        Ok([python].into_iter().chain(flags).chain(self.script.iter().cloned()).collect())
-    }
-
-    fn launch(&self, mut invocation: Invocation, workers: u32, torch: Torch) -> Result<ExitCode> {
-        let Invocation { spec, client, nodes, .. } = &mut invocation;
-        spec.env = spec
-            .env
-            .as_ref()
-            .map(|env| env.iter().filter(|(name, _)| *name != Seating::VARIABLE).collect());
-        (spec.torch, spec.no_mpi_tuning) = (Some(torch), true);
-
-        if self.log_dir.is_some() || self.tee || self.redirects {
-            // Several runs, and several nodes' commands, may share one directory.
-            let base = self.log_dir.clone().unwrap_or_else(std::env::temp_dir);
-            let dir = base.join(format!("torchrun-{}", Uuid::new_v4().simple()));
-            if self.log_dir.is_none() && !client.quiet {
-                say(format!("the workers' logs are in {}", dir.display()));
-            }
-            spec.io.output_filename = Some(dir.into());
-        }
-        client.format.tag |= self.tee;
-        if self.redirects && !self.tee {
-            client.output_ranks = Some(Default::default());
-        } else if let Some(shown) = self.local_ranks_filter.as_ref().filter(|it| !it.is_empty()) {
-            let hosts = nodes.len().max(spec.plan.hosts.len()) as u32;
-            let size = spec.apps.iter().find_map(|app| app.procs);
-            let ranks = 0..size.unwrap_or(hosts.saturating_mul(workers)).min(MAX_RANKS);
-            let is_shown = |rank: &u32| shown.contains(Rank(rank % workers));
-            client.output_ranks = Some(ranks.filter(is_shown).map(Rank).collect());
-        }
-        run::launch(invocation)
-    }
 }
 
 /// The cluster's nodes that cannot hold so many workers. The mapper would give each a part.
 async fn nodes_too_small(context: &Context, workers: u32, wanted: u32) -> Result<Vec<NodeName>> {
-    let client = context.client()?;
-    let nodes = all_pages(async |after| {
-        let page = client.nodes(&NodeQuery { state: None, after, limit: None }).await?;
-        Ok((page.nodes, page.next))
-    });
+    let nodes = all_nodes(&context.client()?, None).await?;
     let (small, large): (Vec<_>, Vec<_>) =
-        nodes.await?.into_iter().partition(|node| node.spec.slots < workers);
+        nodes.into_iter().partition(|node| node.spec.slots < workers);
     refuse([(
         !small.is_empty() && large.len() < wanted as usize,
         "--nproc-per-node",

@@ -158,7 +158,8 @@ impl Cluster {
         let seat = match unfinished {
             Some(seat) => seat,
             None => {
-                let endpoint = crew.endpoints(self, std::slice::from_ref(&host)).await?.remove(0);
+                let endpoint =
+                    crew.endpoints(self, std::slice::from_ref(&host), None).await?.remove(0);
                 self.roster.servers.push_mut(Seat { id: view.next_id, endpoint, host }).clone()
             }
         };

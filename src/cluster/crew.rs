@@ -82,13 +82,17 @@ impl Crew {
         Ok(answers?.concat())
     }
 
-    /// A place for a new server on each of `hosts`, which every host can reach.
+    /// A place for a new server on each of `hosts`, which every host can reach. `ports` are for a
+    /// cluster on loopback, whose roster has none.
     pub async fn endpoints(
         &mut self,
         cluster: &Cluster,
         hosts: &[Option<NodeName>],
+        ports: Option<RangeInclusive<u16>>,
     ) -> Result<Vec<Endpoint>> {
-        let Some(spread) = &cluster.roster.hosts else { return Ok(free_endpoints(hosts.len())?) };
+        let Some(spread) = &cluster.roster.hosts else {
+            return Ok(free_endpoints(hosts.len(), ports.unwrap_or_else(lasting_ports))?);
+        };
         let mut endpoints = Vec::new();
         for host in hosts.iter().flatten() {
             let mut network = spread.options.network.clone();
@@ -132,8 +136,7 @@ fn lasting_ports() -> RangeInclusive<u16> {
 }
 
 /// Endpoints on loopback at which nothing listens.
-fn free_endpoints(count: usize) -> Result<Vec<Endpoint>, NetworkError> {
-    let ports = lasting_ports();
+fn free_endpoints(count: usize, ports: RangeInclusive<u16>) -> Result<Vec<Endpoint>, NetworkError> {
     let addresses = ports.clone().map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
     let free = addresses.filter(|address| TcpListener::bind(address).is_ok());
     let endpoints: Vec<_> = free.take(count).map(|address| Endpoint::of(address, false)).collect();

@@ -13,9 +13,9 @@ use super::{
     steward::{Duty, Which, delete_own_files},
 };
 use crate::{
-    context::all_pages,
     error::{Result, say},
     hosts::StartOptions,
+    jobs::all_jobs,
 };
 
 /// The file that tells a client which was too slow for its result that no server is coming back.
@@ -28,12 +28,12 @@ const CANCELS_AT_ONCE: usize = 32;
 impl Cluster {
     /// Leaves nothing of the cluster running, in whatever state it is, on the hosts that answer.
     pub async fn down(&self, show: &StartOptions, delete: bool) -> Result<()> {
-        let client = self.access().client()?.with_patience(Duration::ZERO);
+        let (client, is_down) = (self.access().client()?, self.access().is_down());
         // It takes the client along, whose idle connection a stopping server would wait for.
         let cancelling = async move {
             for signal in [None, Some(Signal::KILL)] {
                 // If the servers cannot do it, the jobs end with their agents.
-                if timeout(JOB_GRACE, cancel_all(&client, signal)).await.is_ok() {
+                if is_down || timeout(JOB_GRACE, cancel_all(&client, signal)).await.is_ok() {
                     break;
                 }
             }
@@ -84,11 +84,8 @@ pub async fn collected(dir: Option<&Path>, with_output: bool) {
 }
 
 async fn cancel_all(client: &Client, signal: Option<Signal>) -> Result<()> {
-    let jobs = all_pages(async |after| {
-        let query = JobQuery { active: Some(true), after, ..JobQuery::default() };
-        client.jobs(&query).await.map(|page| (page.jobs, page.next))
-    });
-    let mut ids: Vec<_> = jobs.await?.iter().map(|job| job.id).collect();
+    let jobs = all_jobs(client, &JobQuery { active: Some(true), ..JobQuery::default() }).await?;
+    let mut ids: Vec<_> = jobs.iter().map(|job| job.id).collect();
     // The newest first, or a waiting job would start in the slots of each one that ends.
     ids.sort_unstable_by(|a, b| b.cmp(a));
     let cancel = Cancel { signal, ranks: None };

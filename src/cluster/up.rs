@@ -26,7 +26,7 @@ use crate::{
     error::{Result, say},
     home::Home,
     hosts::StartOptions,
-    mpirun::UsageError,
+    mpirun::{UsageError, resource_count},
     server::Tuning,
 };
 
@@ -60,7 +60,7 @@ pub struct Up {
     #[arg(long, value_name = "S", value_parser = value_parser!(u32).range(1..))]
     slots: Option<u32>,
     /// A countable resource of each new node, such as gpu=4
-    #[arg(long = "resource", value_name = "NAME=COUNT", value_parser = parse_resource)]
+    #[arg(long = "resource", value_name = "NAME=COUNT", value_parser = resource_count)]
     resources: Vec<(String, u32)>,
     #[command(flatten)]
     tuning: Tuning,
@@ -68,12 +68,6 @@ pub struct Up {
     for_one_job: bool,
     #[command(flatten)]
     start: StartOptions,
-}
-
-fn parse_resource(text: &str) -> Result<(String, u32), &'static str> {
-    let parsed =
-        text.split_once('=').and_then(|(name, count)| Some((name.into(), count.parse().ok()?)));
-    parsed.ok_or("expected a name and a count, as in gpu=4")
 }
 
 fn parse_hosts(text: &str) -> Result<Vec<DeclaredNode>, InputError> {
@@ -190,6 +184,9 @@ impl Up {
             return Err(ClusterError::ServerCount(roster.servers.len()));
         }
         roster.tuning = self.tuning.or(roster.tuning);
+        // On loopback, only the founders' ports can be chosen.
+        let ports = self.start.ports.clone().filter(|_| !is_new);
+        let for_hosts = StartOptions { ports, ..self.start.clone() };
         let listed = match (&mut roster.hosts, listed) {
             (Some(_), _) if self.nodes.is_some() => return Err(ClusterError::OnHosts),
             (Some(hosts), listed) => {
@@ -197,7 +194,7 @@ impl Up {
                 listed.unwrap_or_default()
             }
             (None, Some(_)) => return Err(ClusterError::OnLoopback),
-            (None, None) if self.start.or(Options::default()) != Options::default() => {
+            (None, None) if for_hosts.or(Options::default()) != Options::default() => {
                 return Err(ClusterError::NoHosts);
             }
             (None, None) => (1..=self.nodes.unwrap_or(is_new.into()))
@@ -223,7 +220,7 @@ impl Up {
         if cluster.roster.hosts.is_some() && cluster.roster.nodes.len() < 3 {
             say("with fewer than three hosts, the cluster outlasts a server but not every host");
         }
-        let endpoints = crew.endpoints(cluster, &hosts).await?;
+        let endpoints = crew.endpoints(cluster, &hosts, self.start.ports.clone()).await?;
         let seat = |(id, (endpoint, host))| Seat { id: ServerId(id), endpoint, host };
         cluster.roster.founders = (1..).zip(endpoints.into_iter().zip(hosts)).map(seat).collect();
         cluster.roster.servers = cluster.roster.founders.clone();

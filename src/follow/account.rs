@@ -4,7 +4,7 @@ use std::{cell::Cell, fmt::Display, time::Duration};
 
 use forte_api::{Client, ClientError, EventQuery, JobView};
 use forte_registry::Seq;
-use forte_statemachine::{Change, Failure, JobId};
+use forte_statemachine::{Change, Failure, JobId, JobSpec, Rank, RankSet};
 use futures_util::FutureExt;
 
 use super::Host;
@@ -92,7 +92,7 @@ impl Account {
         let id = job.summary.id;
         let earlier = job.earlier_failures.iter().enumerate();
         for (attempt, failure) in earlier.skip(self.restarts_told.get()) {
-            let why = failure.as_ref().map(|failure| format!(": {}", describe(failure)));
+            let why = failure.as_ref().map(|failure| format!(": {}", describe_in(job, failure)));
             self.tell(format!(
                 "restarting job {id} after attempt {attempt}{}",
                 why.unwrap_or_default()
@@ -116,9 +116,9 @@ impl Account {
             (Some(_), _) if interrupted => {}
             (Some(signal), _) => lines.push(format!("job {id} was cancelled with {signal}")),
             (None, Some((first, others))) => {
-                lines.push(format!("job {id} failed: {}", describe(first)));
+                lines.push(format!("job {id} failed: {}", describe_in(job, first)));
                 let shown = others.iter().take(FAILURES_SHOWN - 1);
-                lines.extend(shown.map(|failure| format!("then {}", describe(failure))));
+                lines.extend(shown.map(|failure| format!("then {}", describe_in(job, failure))));
                 if let more @ 1.. = job.failures.len().saturating_sub(FAILURES_SHOWN) {
                     lines.push(format!("and there were {more} other failures"));
                 }
@@ -126,7 +126,7 @@ impl Account {
             (None, None) => {}
         }
         if !job.killed.is_empty() {
-            let (ranks, grace) = (&job.killed, job.spec.ending.grace);
+            let (ranks, grace) = (global(job, &job.killed), job.spec.ending.grace);
             let noun = plural("rank", ranks.len() as usize);
             lines.push(format!("{noun} {ranks} got SIGKILL after the --grace of {grace}"));
         }
@@ -134,6 +134,20 @@ impl Account {
             self.tell(lines.join("\n  "));
         }
     }
+}
+
+/// The numbers by which users know `ranks`. They differ if `job` is one node's part of a larger one.
+fn global(job: &JobView, ranks: &RankSet) -> RankSet {
+    ranks.iter().map(|rank| Rank(rank.0.saturating_add(rank_offset(&job.spec)))).collect()
+}
+
+/// What to add to a job's ranks to get their global numbers.
+pub fn rank_offset(spec: &JobSpec) -> u32 {
+    spec.torch.as_ref().and_then(|torch| torch.part).map_or(0, |part| part.rank_offset)
+}
+
+fn describe_in(job: &JobView, failure: &Failure) -> String {
+    describe(&Failure { ranks: global(job, &failure.ranks), ..failure.clone() })
 }
 
 /// A failure's sentence, with its detail quoted beneath.

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use forte_api::{Cancel, Client, JobView};
-use forte_launcher::output::{Batch, Query};
+use forte_launcher::{
+    node::Input,
+    output::{Batch, Query},
+};
 use forte_statemachine::{Command, JobId, JobSpec};
 use futures_util::{Stream, TryStreamExt};
 
@@ -26,7 +29,8 @@ pub trait Host {
 
     fn output(&self, job: JobId, query: Query) -> impl Stream<Item = Result<Batch>>;
 
-    async fn forward_stdin(&self, job: JobId) -> Result<()>;
+    /// Waits for the ranks to take a piece of input, and says whether any will read more.
+    async fn write_input(&self, job: JobId, piece: Input) -> Result<bool>;
 
     /// For whatever is off the quick path.
     fn client(&self) -> &Client;
@@ -66,8 +70,8 @@ impl Host for Client {
         self.output(job, query).err_into()
     }
 
-    async fn forward_stdin(&self, job: JobId) -> Result<()> {
-        Ok(self.forward_stdin(job).await?)
+    async fn write_input(&self, job: JobId, piece: Input) -> Result<bool> {
+        Ok(self.write_input(job, piece).await?)
     }
 
     fn client(&self) -> &Client {

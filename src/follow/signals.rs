@@ -63,6 +63,11 @@ impl Signals {
         }
     }
 
+    /// Waits for such a signal other than a hang-up, of which a closing terminal may send two.
+    pub async fn interruption(&mut self) {
+        self.receive(|caught| matches!(caught, Caught::End(signal) if !is_hang_up(signal))).await;
+    }
+
     async fn receive(&mut self, wanted: impl Fn(Caught) -> bool) -> Caught {
         poll_fn(|context| {
             let mut streams = self.streams.iter_mut().filter(|(_, caught)| wanted(*caught));
@@ -74,6 +79,10 @@ impl Signals {
         })
         .await
     }
+}
+
+pub fn is_hang_up(signal: Signal) -> bool {
+    signal.number() == SIGHUP
 }
 
 /// Whether this process was started under `nohup`.

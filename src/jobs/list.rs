@@ -36,13 +36,7 @@ impl Jobs {
         let Self { active, state, name, parent } = self;
         let query =
             JobQuery { active: active.then_some(true), state, name, parent, ..Default::default() };
-        let jobs = all_pages(async |after| {
-            client
-                .jobs(&JobQuery { after, ..query.clone() })
-                .await
-                .map(|page| (page.jobs, page.next))
-        });
-        context.report(&JobPage { jobs: jobs.await?, next: None }, |page| {
+        context.report(&JobPage { jobs: all_jobs(client, &query).await?, next: None }, |page| {
             let now = Time::from(SystemTime::now());
             let mut table = Table::new([
                 "JOB",
@@ -89,6 +83,14 @@ impl Procs {
         let spec = client.job(job).await?.spec;
         context.report(&page, |page| proc_table(&page.procs, &spec))
     }
+}
+
+pub async fn all_jobs(client: &Client, query: &JobQuery) -> Result<Vec<Summary>> {
+    all_pages(async |after| {
+        let page = client.jobs(&JobQuery { after, ..query.clone() }).await?;
+        Ok((page.jobs, page.next))
+    })
+    .await
 }
 
 pub async fn all_procs(client: &Client, job: JobId, query: &RankQuery) -> Result<Vec<Proc>> {

@@ -1,10 +1,14 @@
 //! A job while its options are being read, and the rules that join them up afterwards.
 
-use std::{collections::BTreeMap, ffi::OsString, path::PathBuf, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ffi::OsString,
+    path::PathBuf,
+};
 
 use forte_statemachine::{
     App, Env, JobSpec, Rank, Stdin,
-    placement::{DeclaredNode, MapBy, Policy, Topology},
+    placement::{DeclaredNode, MapBy, Policy},
 };
 
 use super::{
@@ -13,7 +17,7 @@ use super::{
     words::{self, Segment},
 };
 
-pub type Variables = Vec<(OsString, OsString)>;
+pub type Variables = BTreeMap<OsString, OsString>;
 
 #[derive(Default)]
 pub struct Draft {
@@ -24,12 +28,11 @@ pub struct Draft {
     pub programs: Vec<Program>,
     /// The submitter's environment, and the names to pass on if not all.
     pub inherited: Variables,
-    pub inherit_only: Option<Vec<String>>,
+    pub inherit_only: Option<BTreeSet<OsString>>,
     /// What the options set for every program.
     pub variables: Variables,
     pub stdin: Option<Stdin>,
     pub app_file: Option<PathBuf>,
-    pub topology: Option<Arc<Topology>>,
     pub ssh_args: Option<String>,
     pub hosts: hosts::Options,
 }
@@ -38,7 +41,7 @@ pub struct Draft {
 pub struct Program {
     pub app: App,
     pub variables: Variables,
-    pub inherit_only: Option<Vec<String>>,
+    pub inherit_only: Option<BTreeSet<OsString>>,
     /// From `--host`.
     pub listed: Vec<DeclaredNode>,
     /// From `--hostfile`.
@@ -130,10 +133,10 @@ impl Draft {
     pub fn finish(mut self) -> Result<Invocation, UsageError> {
         let client = &self.client;
         let on_cluster = client.replicated.is_none()
-            && self.topology.is_none()
+            && client.topology.is_none()
             && (client.context.cluster_dir().is_some() || self.spec.beside);
         let conflicts = [
-            (self.topology.is_some() && !client.dry_run, "--topology is for a --dry-run only"),
+            (client.topology.is_some() && !client.dry_run, "--topology is for a --dry-run only"),
             (
                 client.replicated.is_some() && client.context.cluster.is_some(),
                 "--replicated starts a cluster and --cluster uses one; give only one of them",
@@ -153,27 +156,21 @@ impl Draft {
         let nodes = hosts::resolve(&mut self, on_cluster)?;
 
         let Self { mut spec, mut client, programs, inherited, .. } = self;
-        let only = |names: Option<&Vec<String>>| {
-            let wanted =
-                |name: &OsString| names.is_none_or(|all| all.iter().any(|own| **own == *name));
-            inherited.iter().filter(|(name, _)| wanted(name)).cloned().collect::<Variables>()
+        let passed_on = |only: Option<&BTreeSet<OsString>>| {
+            let mut passed = inherited.clone();
+            passed.retain(|name, _| only.is_none_or(|names| names.contains(name)));
+            passed
         };
+        // The environment is stored once, unless a program takes its own part of it.
         let shared = programs.iter().all(|program| program.inherit_only.is_none());
-        spec.env = Some(Env::from_iter(if shared {
-            only(self.inherit_only.as_ref())
-        } else {
-            Vec::new()
-        }));
+        let common = if shared { passed_on(self.inherit_only.as_ref()) } else { Variables::new() };
+        spec.env = Some(Env::from_iter(common));
         let cwd = std::env::current_dir().map_err(UsageError::NoDirectory)?;
         spec.plan.policy = programs.first().map(|first| first.policy.clone()).unwrap_or_default();
         for Program { mut app, variables, inherit_only, policy, .. } in programs {
-            let base = if shared {
-                Vec::new()
-            } else {
-                only(inherit_only.as_ref().or(self.inherit_only.as_ref()))
-            };
-            let own: BTreeMap<_, _> =
-                [base, self.variables.clone(), variables].into_iter().flatten().collect();
+            let only = inherit_only.as_ref().or(self.inherit_only.as_ref());
+            let mut own = if shared { Variables::new() } else { passed_on(only) };
+            own.extend(self.variables.clone().into_iter().chain(variables));
             app.env = (!own.is_empty()).then(|| own.into_iter().collect());
             app.cwd = app.cwd.map(|dir| cwd.join(&*dir).into());
             app.plan.policy = (policy != spec.plan.policy).then(|| policy.into());

@@ -120,12 +120,13 @@ fn own_hosts(program: &Program) -> Vec<DeclaredNode> {
 /// Slots from `--host` add up across programs; a hostfile describes each host once.
 fn union(options: &Options, programs: &[Program], own: &[Vec<DeclaredNode>]) -> Vec<DeclaredNode> {
     let mut all = options.hydra.clone();
+    let mut known = BTreeSet::from_iter(options.hydra.iter().map(|node| &node.host.name));
     for (program, hosts) in programs.iter().zip(own) {
         let adds_up = !program.listed.is_empty() && options.hydra.is_empty();
-        let known: BTreeSet<_> = all.iter().map(|node| node.host.name.clone()).collect();
         all.extend(
             hosts.iter().filter(|node| adds_up || !known.contains(&node.host.name)).cloned(),
         );
+        known.extend(hosts.iter().map(|node| &node.host.name));
     }
     all
 }

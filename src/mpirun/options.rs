@@ -9,6 +9,7 @@ use std::{error::Error, ffi::OsString, fmt::Write, path::PathBuf, str::FromStr};
 pub use self::{
     environment::{NAME_AND_VALUE, apply_environment},
     job::port_range,
+    placement::resource_count,
 };
 use super::{Flavor, draft::Draft, error::BadValue};
 

@@ -2,16 +2,16 @@
 
 use std::fs;
 
-use forte_api::{Client, EventQuery, NodeQuery};
+use forte_api::{Client, EventQuery};
 use forte_launcher::output::Printer;
 use forte_registry::Seq;
-use forte_statemachine::{Change, GateName, JobId, NodeState};
+use forte_statemachine::{Change, GateName, JobId};
 
 use crate::{
-    context::{all_pages, print, print_to_stderr},
+    context::{print, print_to_stderr},
     error::{Error, Result},
     jobs::{all_procs, proc_table},
-    mpirun::{self, ClientOptions, Invocation},
+    mpirun::{ClientOptions, Invocation},
 };
 
 /// Shows the map once the job is placed, and the process table once it is launched.
@@ -26,7 +26,7 @@ pub async fn preface(client: &Client, job: JobId, invocation: &Invocation) -> Re
     loop {
         match events.next().await?.parse()? {
             Change::Allocated { placement } if map => {
-                mpirun::show_map(invocation, &placement);
+                super::map::show_map(invocation, &placement);
                 if !processes {
                     return Ok(());
                 }
@@ -40,21 +40,6 @@ pub async fn preface(client: &Client, job: JobId, invocation: &Invocation) -> Re
             _ => {}
         }
     }
-}
-
-/// Maps the job on the cluster's nodes as if they were idle.
-pub async fn dry_run(client: &Client, invocation: &Invocation) -> Result<()> {
-    let listed = all_pages(async |after| {
-        let page =
-            client.nodes(&NodeQuery { state: Some(NodeState::Up), after, limit: None }).await?;
-        Ok((page.nodes, page.next))
-    });
-    let mut nodes = Vec::new();
-    for node in listed.await? {
-        // Lists leave out the hardware.
-        nodes.push(client.node(node.spec.name.as_str()).await?.spec);
-    }
-    mpirun::dry_run(invocation, &nodes)
 }
 
 pub fn printer(options: &ClientOptions) -> Result<Printer> {

@@ -6,6 +6,7 @@ use forte_statemachine::JobId;
 
 use crate::{
     cluster::{self, Cluster, Up},
+    context::Context,
     error::{Result, say},
     follow::Signals,
     mpirun::Invocation,
@@ -30,9 +31,10 @@ pub async fn run(dir: &Path, invocation: &Invocation) -> Result<ExitCode> {
 
     let status = match started {
         Ok(None) => {
-            let client = cluster.access().client()?;
+            let context =
+                Context { cluster: Some(dir.into()), ..invocation.client.context.clone() };
             let announce = |job| announce(&cluster, job, invocation);
-            super::on_cluster(&client, invocation, || Ok(signals), announce).await
+            super::on_cluster(&context, invocation, signals, &announce).await
         }
         interrupted => {
             cluster.dismantle(true).await;

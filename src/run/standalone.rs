@@ -75,7 +75,7 @@ pub fn run(invocation: &Invocation) -> Result<ExitCode> {
         }
         let status = tokio::select! {
             biased;
-            status = super::attend(&host, invocation, signals, drop) => status,
+            status = super::see_through(&host, invocation, signals) => status,
             never = away.tell_of_losses() => match never {},
         };
         tokio::join!(away.stop(), join_all(agents.into_iter().map(|agent| agent.stop(Jobs::End))));
@@ -138,8 +138,8 @@ impl Host for Standalone {
         output::read(self.runtime.clone(), job, query).err_into()
     }
 
-    async fn forward_stdin(&self, job: JobId) -> Result<()> {
-        Ok(output::forward_stdin(self.runtime.clone(), job).await?)
+    async fn write_input(&self, job: JobId, piece: node::Input) -> Result<bool> {
+        Ok(output::write_input(&self.runtime, job, piece).await?)
     }
 
     fn client(&self) -> &Client {

@@ -74,8 +74,9 @@ fn down_leaves_nothing_running_and_up_brings_back_the_history() {
     client.wait_for_stdout("ready", 4);
     site.forte("cluster down").finish().ok();
     assert_ne!(client.finish().status, 0);
-    assert_eq!(site.processes(), [0; 0]);
+    wait_until("the last helper process to go", || site.processes().is_empty());
     site.forte("cluster down").finish().ok();
+    site.run("-n 1", "true").finish().exits(125).says("has been taken down; `forte cluster up");
     let status = site.forte("cluster status --json").finish().exits(125).json();
     assert_eq!((&status["leader"], &status["servers"][0]["up"]), (&Value::Null, &false.into()));
 

@@ -15,7 +15,7 @@ fn the_failover_example_loses_its_leader_and_not_a_line() {
     assert_eq!(done.stdout.matches(": step ").count(), 12, "{}", done.stdout);
     let (_, afterwards) = done.stdout.split_once("under another leader").unwrap();
     assert!(["succeeded", "leader", "down"].iter().all(|word| afterwards.contains(word)));
-    assert_eq!(site.processes(), [0; 0]);
+    wait_until("the last helper process to go", || site.processes().is_empty());
 }
 
 #[test]

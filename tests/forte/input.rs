@@ -74,9 +74,44 @@ fn a_dialogue_works_and_open_input_does_not_delay_the_end() {
 }
 
 #[test]
-fn input_that_cannot_be_read_ends_and_is_reported() {
-    let site = Site::standalone();
-    site.shell("forte run -n 1 cat < tmp").finish().says("cannot read standard input");
+fn input_that_cannot_be_read_ends_and_fails_a_job_that_would_have_succeeded() {
+    everywhere(|site| {
+        let ran = site.shell("forte run -n 1 cat < tmp").finish();
+        ran.exits(125).says("cannot read standard input");
+        site.shell("forte run -n 1 sh -c 'cat; exit 3' < tmp").finish().exits(3);
+    });
+}
+
+#[test]
+fn a_hang_up_ends_the_input_from_a_pipe_even_for_a_job_that_has_yet_to_start() {
+    let site = Site::cluster(1, 1);
+    let mut first = site.run("-n 1", "cat; echo end").stdin(Stdio::piped()).start();
+    let mut open = first.stdin();
+    open.write_all(b"line\n").unwrap();
+    first.wait_for_stdout("line", 1);
+    let queued = site.run("-n 1", "cat").stdin(Stdio::piped()).start();
+    queued.wait_for_stderr("is waiting");
+    queued.signal(Signal::HUP);
+    queued.wait_for_stderr("left job 2");
+    first.signal(Signal::HUP);
+    first.finish().exits(129);
+    queued.finish().exits(129);
+    assert_eq!(site.forte("attach 1").finish().ok().stdout, "line\nend\n");
+    site.forte("wait 2").finish().ok();
+}
+
+#[test]
+fn a_hang_up_loses_none_of_the_input_from_a_file() {
+    let site = Site::cluster(1, 1);
+    site.write("bytes", noise(4_000_000));
+    let mut run = site.run("-n 1", &format!("echo ready; {AWAIT_GO}; cmp - bytes"));
+    let running = run.stdin(File::open(site.path("bytes")).unwrap()).start();
+    running.wait_for_stdout("ready", 1);
+    running.signal(Signal::HUP);
+    running.wait_for_stderr("left job 1");
+    site.write("go", "");
+    running.finish().exits(129);
+    site.forte("wait 1").finish().ok();
 }
 
 #[test]

@@ -56,6 +56,43 @@ fn the_script_goes_to_python_with_its_arguments_as_typed() {
 }
 
 #[test]
+#[ignore = "needs python3"]
+fn run_path_runs_the_script_as_main_with_its_own_arguments() {
+    let site = Site::standalone();
+    site.write("train.py", "import sys; print(__name__, *sys.argv); sys.exit(3)");
+    // As under torchrun, it overrides --no-python.
+    let done = site.forte("torchrun --run-path --no-python train.py -c x").finish().exits(3);
+    assert_eq!(done.stdout, "__main__ train.py -c x\n");
+}
+
+#[test]
+fn a_virtual_local_rank_is_0_and_sees_one_of_the_visible_gpus() {
+    let site = Site::standalone();
+    let script = "echo $RANK $LOCAL_RANK $CUDA_VISIBLE_DEVICES";
+    let mut command = torchrun(&site, "--nproc-per-node 2 --virtual-local-rank", script);
+    command.env_remove("CUDA_VISIBLE_DEVICES");
+    assert_eq!(command.finish().ok().sorted_lines(), ["0 0 0", "1 0 1"]);
+    command.env("CUDA_VISIBLE_DEVICES", "5, 2,7");
+    assert_eq!(command.finish().ok().sorted_lines(), ["0 0 5", "1 0 2"]);
+    command.env("CUDA_VISIBLE_DEVICES", "5").finish().exits(2).says("fewer GPUs");
+}
+
+#[test]
+fn auto_counts_the_gpus_or_without_any_the_cpus() {
+    let (site, cpus) = (Site::standalone(), std::thread::available_parallelism().unwrap().get());
+    let run = |word, gpus| {
+        let mut command = torchrun(&site, &format!("--nproc-per-node {word}"), "echo");
+        command.env("CUDA_VISIBLE_DEVICES", gpus).finish()
+    };
+    for (word, gpus, workers) in
+        [("auto", "4,5,6", 3), ("gpu", "4", 1), ("auto", "", cpus), ("cpu", "4,5,6", cpus)]
+    {
+        assert_eq!(run(word, gpus).ok().stdout.lines().count(), workers, "{word} {gpus}");
+    }
+    run("gpu", "").exits(2).says("no GPU");
+}
+
+#[test]
 fn what_cannot_be_honoured_is_refused_by_name() {
     let site = Site::standalone();
     for (options, says) in [

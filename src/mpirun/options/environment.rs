@@ -1,6 +1,7 @@
 //! The options that set the ranks' environment, and Open MPI's MCA parameters.
 
 use std::{
+    collections::BTreeSet,
     ffi::{OsStr, OsString},
     os::unix::ffi::OsStrExt,
 };
@@ -21,21 +22,19 @@ pub const ENVIRONMENT: &[Opt] = &[
         |d, v| set(&mut d.inherit_only, names(v)?)),
     opt("envlist", "NAMES", "The same, for this program",
         |d, v| set(&mut d.program.inherit_only, names(v)?)),
-    opt("genvnone", "", "Pass on none of the current variables", |d, _| set(&mut d.inherit_only, Vec::new())),
+    opt("genvnone", "", "Pass on none of the current variables", |d, _| set(&mut d.inherit_only, BTreeSet::new())),
     opt("envnone", "", "The same, for this program",
-        |d, _| set(&mut d.program.inherit_only, Vec::new())),
+        |d, _| set(&mut d.program.inherit_only, BTreeSet::new())),
     opt("genvall fwd-environment", "", "Pass on all of them, as is the default",
         |d, _| set(&mut d.inherit_only, None)),
-    opt("envall", "", "The same, for this program", |d, _| {
-        let all = d.inherited.iter().filter_map(|(name, _)| Some(name.to_str()?.to_owned()));
-        set(&mut d.program.inherit_only, all.collect::<Vec<_>>())
-    }),
+    opt("envall", "", "The same, for this program",
+        |d, _| set(&mut d.program.inherit_only, BTreeSet::from_iter(d.inherited.keys().cloned()))),
     opt("prefix", "DIR", "Put DIR/bin and DIR/lib first in PATH and LD_LIBRARY_PATH",
         |d, v| set(&mut d.program.app.prefix, Some(v.path()?.into()))),
     opt("path", "DIRS", "Put these first in this program's PATH", |d, v| {
         let mut path = v.path()?.into_os_string();
-        path.extend(inherited(d, "PATH".as_ref()).iter().flat_map(|rest| [":".as_ref(), &**rest]));
-        d.program.variables.push(("PATH".into(), path));
+        path.extend(d.inherited.get(OsStr::new("PATH")).into_iter().flat_map(|rest| [":".as_ref(), &**rest]));
+        d.program.variables.insert("PATH".into(), path);
         Ok(())
     }),
     opt("mca gmca omca gomca", "KEY VALUE", "Set one of Open MPI's parameters for the ranks",
@@ -110,12 +109,8 @@ fn parameter(draft: &mut Draft, prefix: &str, values: Values) -> Applied {
     if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
         return Err(expected(key, "a parameter's name; write --mca KEY VALUE"));
     }
-    draft.variables.push((format!("{prefix}{key}").into(), value.raw()));
+    draft.variables.insert(format!("{prefix}{key}").into(), value.raw());
     heed(draft, key, value.text()?)
-}
-
-fn inherited(draft: &Draft, name: &OsStr) -> Option<OsString> {
-    draft.inherited.iter().find(|(own, _)| own == name).map(|(_, value)| value.clone())
 }
 
 /// `NAME VALUE`, `NAME=VALUE`, or `NAME` with no value.
@@ -129,19 +124,19 @@ fn variable(values: Values) -> Result<(OsString, Option<OsString>), BadValue> {
 
 fn assign(variables: &mut Variables, values: Values) -> Applied {
     let (name, value) = variable(values)?;
-    variables.push((name, value.unwrap_or_default()));
+    variables.insert(name, value.unwrap_or_default());
     Ok(())
 }
 
 /// A name alone passes on even a variable that would be left behind as specific to this host.
 fn export(draft: &mut Draft, values: Values) -> Applied {
     let (name, value) = variable(values)?;
-    let set = value.or_else(|| inherited(draft, &name)).map(|value| (name, value));
+    let set = value.or_else(|| draft.inherited.get(&name).cloned()).map(|value| (name, value));
     let for_all = draft.programs.is_empty();
     if for_all { &mut draft.variables } else { &mut draft.program.variables }.extend(set);
     Ok(())
 }
 
-fn names(values: Values) -> Result<Vec<String>, BadValue> {
-    Ok(values.text()?.split(',').map(String::from).collect())
+fn names(values: Values) -> Result<BTreeSet<OsString>, BadValue> {
+    Ok(values.text()?.split(',').map(OsString::from).collect())
 }

@@ -149,7 +149,7 @@ pub const DEBUGGING: &[Opt] = &[
     opt("dry-run do-not-launch", "", "Print the map, and start nothing",
         |d, _| set(&mut d.client.dry_run, true)),
     opt("topology", "TEXT", "For a dry run: each node's hardware, as \"package:2 core:4 pu:1\"",
-        |d, v| set(&mut d.topology, std::sync::Arc::new(v.text()?.parse()?))),
+        |d, v| set(&mut d.client.topology, std::sync::Arc::new(v.text()?.parse()?))),
     opt("display-map display-devel-map", "", "Show where each rank goes",
         |d, _| set(&mut d.client.display.map, true)),
     opt("report-bindings", "", "Show each rank's CPUs",
@@ -187,14 +187,12 @@ pub const DEBUGGING: &[Opt] = &[
 
 #[rustfmt::skip]
 pub const GENERAL: &[Opt] = &[
-    opt("json", "", "Print a dry run, or a mistake in the options, as JSON",
+    opt("json", "", "Print a dry run, a detached job or a refusal as JSON",
         |d, _| set(&mut d.client.context.json, true)),
     opt("quiet q", "", "Leave out Forte's own messages",
         |d, _| set(&mut d.client.quiet, true)),
-    opt("verbose v", "", "Say what is set for the ranks", |d, _| {
-        d.spec.verbose = true;
-        set(&mut d.client.verbose, true)
-    }),
+    opt("verbose v", "", "Say what is set for the ranks",
+        |d, _| set(&mut d.spec.verbose, true)),
     opt("allow-run-as-root hetero-nodes noprefix disable-x disable-recovery", "",
         "Accepted, since Forte always behaves so", |_, _| Ok(())),
     opt("help h", "", "Print this help", |_, _| Ok(())),
@@ -235,7 +233,7 @@ fn bytes(text: &str) -> Result<u64, BadValue> {
 }
 
 fn stop_after(draft: &mut Draft, values: Values) -> Applied {
-    let step = serde_json::from_value::<Step>(values.text()?.into());
+    let step = crate::context::variant::<Step>(values.text()?);
     set(&mut draft.spec.stop_after, step.map_err(|error| BadValue::Unparsed(error.into()))?)
 }
 

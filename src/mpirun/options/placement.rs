@@ -30,7 +30,7 @@ pub const HOSTS: &[Opt] = &[
     opt("use-hwthread-cpus", "", "Count hardware threads, not cores, as CPUs and slots",
         |d, _| set(&mut d.spec.plan.hwthreads, true)),
     opt("resource", "NAME=N", "Declare that each host has N devices, as in gpu=4", |d, v| {
-        d.hosts.resources.extend([resource(v)?]);
+        d.hosts.resources.extend([resource_count(v.text()?)?]);
         Ok(())
     }),
 ];
@@ -66,7 +66,7 @@ pub const MAPPING: &[Opt] = &[
         Ok(())
     }),
     opt("resource-per-rank", "NAME=N", "Give each rank N devices of another kind", |d, v| {
-        d.program.policy.resources.extend([resource(v)?]);
+        d.program.policy.resources.extend([resource_count(v.text()?)?]);
         Ok(())
     }),
 ];
@@ -110,8 +110,8 @@ fn extend(hosts: &mut Vec<DeclaredNode>, more: Vec<DeclaredNode>) -> Applied {
     Ok(())
 }
 
-fn resource(values: Values) -> Result<(String, u32), BadValue> {
-    let text = values.text()?;
+/// Reads `NAME=N`.
+pub fn resource_count(text: &str) -> Result<(String, u32), BadValue> {
     let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
     let pair =
         pair.and_then(|(name, count)| Some((name.to_ascii_lowercase(), count.parse().ok()?)));

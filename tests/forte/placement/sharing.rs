@@ -47,6 +47,8 @@ fn a_job_that_can_never_fit_is_refused_at_once_even_on_a_busy_cluster() {
     ] {
         site.run(options, "true").finish().exits(2).says(says);
     }
+    let refusal = site.run("--json -n 5", "true").finish().exits(2).json();
+    assert_eq!(refusal["error"]["code"], "not-enough-slots");
     assert_eq!(site.run("-n 5 --oversubscribe", "echo").finish().ok().stdout, "\n".repeat(5));
 }
 

@@ -6,6 +6,7 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     process::Command,
+    sync::atomic::{AtomicU32, Ordering},
 };
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -23,6 +24,15 @@ pub fn everywhere(check: impl Fn(&Site)) {
     check(&Site::standalone());
     eprintln!("on a cluster:");
     check(&Site::cluster(2, 4));
+}
+
+/// Ports that no other test takes while a server is down. They lie below those that a cluster or
+/// the kernel would choose.
+fn own_ports() -> String {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let turn = std::process::id().wrapping_mul(317) % 790 + TAKEN.fetch_add(1, Ordering::Relaxed);
+    let first = 2100 + turn % 790 * 10;
+    format!("{first}-{}", first + 9)
 }
 
 /// Its commands start in its directory, with `TMPDIR` set to `tmp` there and `forte` on `PATH`.
@@ -52,7 +62,11 @@ impl Site {
     /// Starts such a cluster in a site that has been prepared for it.
     pub fn with_cluster(mut self, options: &str) -> Self {
         self.cluster = true;
-        self.forte(&format!("cluster up cluster {options}")).finish().ok();
+        let mut up = self.forte(&format!("cluster up cluster {options}"));
+        if !options.contains("--ports") {
+            up.args(["--ports", &own_ports()]);
+        }
+        up.finish().ok();
         self
     }
 

@@ -12,7 +12,9 @@ fn each_node_runs_only_its_own_workers_and_needs_no_cluster() {
     let done =
         torchrun(&site, options, &format!("{PLACE} $MASTER_ADDR:$MASTER_PORT")).finish().ok();
     assert_eq!(done.sorted_lines(), ["2/6 0/2 1/3 127.0.0.1:29500", "3/6 1/2 1/3 127.0.0.1:29500"]);
-    torchrun(&site, options, "exit 3").finish().exits(3).says("its rank 0 is the global rank 2");
+    let script = "[ $RANK = 2 ] || { echo from $RANK; exit 7; }";
+    let failed = torchrun(&site, &format!("{options} --tag-output"), script).finish();
+    assert_eq!(failed.exits(7).says("failed: rank 3 on").stdout, "[1,3]<stdout>: from 3\n");
 }
 
 #[test]

@@ -1,36 +1,28 @@
 //! Showing where a job's ranks go: `--dry-run`, `--display-map` and `--report-bindings`.
 
-use std::{
-    io::{self, BufWriter, Write},
-    sync::Arc,
-};
+use std::io::{self, BufWriter, Write};
 
 use forte_api::MappedRank;
 use forte_launcher::resources;
 use forte_statemachine::{
-    CpuSet, Rank,
-    placement::{self, Candidate, NodeShare, NodeSpec, Placement, Topology, Usage, hostlist},
+    CpuSet, NodeState, Rank,
+    placement::{self, Candidate, NodeShare, NodeSpec, Placement, Usage, hostlist},
 };
 use serde::{Serialize, Serializer};
 
-use super::{Invocation, UsageError};
 use crate::{
-    context::print,
+    command::block_on,
+    context::{print, print_to_stderr},
     error::{Error, Result},
-    table::{Table, or_dash, plain, plain_lines},
+    mpirun::{Invocation, UsageError},
+    nodes::all_nodes,
+    table::{Table, or_dash, plain, plain_lines, plural},
 };
 
-/// The job's nodes, each taken to have `topology`, or else this machine's hardware.
-pub(super) fn assume_nodes(job: &Invocation, topology: Option<Arc<Topology>>) -> Vec<NodeSpec> {
-    let hardware = match topology {
-        Some(topology) => NodeSpec::with_hardware("localhost".into(), topology, None),
-        None => resources::this_machine("localhost".into(), true),
-    };
-    job.nodes.iter().map(|node| node.describe(hardware.clone())).collect()
-}
-
-/// Prints the map that the job would get on `nodes`, were they idle.
-pub fn dry_run(job: &Invocation, nodes: &[NodeSpec]) -> Result<()> {
+/// Prints the map that the job would get, were its nodes idle.
+pub fn dry_run(job: &Invocation) -> Result<()> {
+    let nodes =
+        if job.nodes.is_empty() { block_on(cluster_nodes(job))? } else { assumed_nodes(job) };
     let usage = &Usage::default();
     let nodes: Vec<_> = nodes.iter().map(|spec| Candidate { spec, usage }).collect();
     let placed = placement::place(&job.spec.request(None), &nodes).map_err(UsageError::from)?;
@@ -47,6 +39,26 @@ pub fn dry_run(job: &Invocation, nodes: &[NodeSpec]) -> Result<()> {
     write().map_err(Error::Output)
 }
 
+/// The job's own nodes, each taken to have `--topology`, or else this machine's hardware.
+fn assumed_nodes(job: &Invocation) -> Vec<NodeSpec> {
+    let hardware = match job.client.topology.clone() {
+        Some(topology) => NodeSpec::with_hardware("localhost".into(), topology, None),
+        None => resources::this_machine("localhost".into(), true),
+    };
+    job.nodes.iter().map(|node| node.describe(hardware.clone())).collect()
+}
+
+async fn cluster_nodes(job: &Invocation) -> Result<Vec<NodeSpec>> {
+    let (client, mut nodes) = (job.client.context.client()?, Vec::new());
+    for node in all_nodes(&client, Some(NodeState::Up)).await? {
+        // A list leaves out the hardware, which takes a request for each node.
+        let whole =
+            if job.needs_hardware { client.node(node.spec.name.as_str()).await? } else { node };
+        nodes.push(whole.spec);
+    }
+    Ok(nodes)
+}
+
 /// Writes to stderr what the options asked to see of a job that has been mapped.
 pub fn show_map(job: &Invocation, placed: &Placement) {
     let display = job.client.display;
@@ -59,13 +71,12 @@ pub fn show_map(job: &Invocation, placed: &Placement) {
     }
     for MappedRank { rank, node, cpus, .. } in seats(placed).filter(|_| display.bindings) {
         let to = cpus.map(CpuSet::from_iter).map_or("not bound".into(), |cpus| {
-            format!("bound to {} {cpus}", if cpus.len() == 1 { "CPU" } else { "CPUs" })
+            format!("bound to {} {cpus}", plural("CPU", cpus.len() as usize))
         });
         text += &plain_lines(&format!("forte: rank {rank} on {node} is {to}"));
         text.push('\n');
     }
-    // With stderr gone there is nobody left to tell.
-    let _ = io::stderr().write_all(text.as_bytes());
+    print_to_stderr(text);
 }
 
 #[derive(Serialize)]
@@ -117,7 +128,7 @@ fn map_table(job: &Invocation, placed: &Placement) -> String {
         plain(&hostlist::compress(shares.map(|share| &share.node)))
     };
     let (size, mapper) = (placed.size(), placed.mapper);
-    let ranks = if size == 1 { "rank" } else { "ranks" };
+    let ranks = plural("rank", size as usize);
     let mut text = format!("{size} {ranks} on {}, placed by {mapper}\n", nodes(false));
     if placed.shares.iter().any(|share| share.oversubscribed) {
         text += &format!("Oversubscribed: {}\n", nodes(true));

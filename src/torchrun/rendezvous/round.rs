@@ -10,7 +10,7 @@ use forte_registry::LeaseId;
 use forte_statemachine::TorchPart;
 use serde::{Deserialize, Serialize};
 
-use super::options::Nodes;
+use crate::torchrun::options::Nodes;
 
 /// What every node's command must say alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
