@@ -7,6 +7,7 @@ mod machine;
 mod parameters;
 #[cfg(test)]
 mod tests;
+mod topology;
 mod tuning;
 mod ucx;
 
@@ -24,11 +25,17 @@ pub use self::machine::has_fabric;
 pub(super) use self::{
     locality::{Locality, localities},
     machine::Machine,
+    topology::TopologyFile,
 };
 use self::{parameters::variable, tuning::Settings};
 use super::world::View;
 
 pub(crate) type Variables = Vec<(OsString, OsString)>;
+
+/// The PMI-1 key under which MPICH 5 looks for a [`TopologyFile`].
+pub(super) const TOPOLOGY_KEY: &str = "PMI_hwloc_xmlfile";
+/// Fewer ranks discover the hardware side by side sooner than a tool can do it for them.
+const RANKS_WORTH_A_TOPOLOGY: u32 = 8;
 
 /// Open MPI's parameters for where it puts shared-memory files.
 const SHARED_MEMORY_PARAMETERS: [&str; 3] =
@@ -64,6 +71,8 @@ pub(super) struct Environment {
     address: SocketAddrV4,
     shared_memory: Option<PathBuf>,
     tuned: Vec<(String, String)>,
+    /// For the server to take.
+    pub topology: Option<TopologyFile>,
 }
 
 impl Environment {
@@ -74,7 +83,7 @@ impl Environment {
         let first = share.ranks.first().unwrap_or_default();
         let shared_memory =
             may_share.then(|| format!("/dev/shm/{}.{first}", view.world.namespace()).into());
-        Self { view, machine, address, shared_memory, tuned: Vec::new() }
+        Self { view, machine, address, shared_memory, tuned: Vec::new(), topology: None }
     }
 
     /// A directory that Open MPI is told to use, and that must be made before it does.
@@ -138,7 +147,11 @@ impl Environment {
             settings.remedy_delays(world, self.machine.crowded);
         }
         let tuned = settings.take();
-        for remedy in &tuned {
+        let is_worthwhile = world.tune && self.view.local.len() >= RANKS_WORTH_A_TOPOLOGY;
+        self.topology = is_worthwhile.then(|| settings.topology(&tuned)).flatten();
+        let source = |file: &TopologyFile| format!("<the output of {}>", file.tool().display());
+        let offered = self.topology.as_ref().map(|file| (TOPOLOGY_KEY.to_owned(), source(file)));
+        for remedy in tuned.iter().chain(&offered) {
             if !self.tuned.contains(remedy) {
                 self.tuned.push(remedy.clone());
             }

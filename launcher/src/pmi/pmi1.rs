@@ -14,6 +14,7 @@ use self::wire::Command;
 pub(super) use self::wire::{Parser, Request};
 use super::{
     Notice,
+    environment::{TOPOLOGY_KEY, TopologyFile},
     exchange::{Exchange, Operation, Outcome},
     message::{Answer, Call, Failure, Key, Meeting, Program, Published, Spawn},
     service::Step,
@@ -73,7 +74,12 @@ fn refusal(failure: &Failure) -> String {
 }
 
 /// Serves one request from `rank`.
-pub(super) fn serve<T>(exchange: &mut Exchange<T>, rank: Rank, request: &Request) -> Step<Owed> {
+pub(super) fn serve<T>(
+    exchange: &mut Exchange<T>,
+    topology: Option<&mut TopologyFile>,
+    rank: Rank,
+    request: &Request,
+) -> Step<Owed> {
     let command = match request {
         Request::Line(command) => command,
         Request::Spawn(programs) => {
@@ -105,7 +111,7 @@ pub(super) fn serve<T>(exchange: &mut Exchange<T>, rank: Rank, request: &Request
         "get_my_kvsname" => reply("my_kvsname", &format!("kvsname={}", world.namespace())),
         "get_universe_size" => reply("universe_size", &format!("size={}", world.universe)),
         "put" => Step::Reply(Owed::Status("put_result").reply(put(exchange, command))),
-        "get" => get(exchange.view(), command),
+        "get" => get(exchange.view(), topology, command),
         "barrier_in" => barrier(exchange.view(), command),
         "publish_name" => {
             let port = command.text("port").map(|port| Published::Text(port.to_owned()));
@@ -157,7 +163,7 @@ fn put<T>(exchange: &mut Exchange<T>, command: &Command) -> Result<Outcome, Fail
     Ok(Outcome::Answer(Answer::Done))
 }
 
-fn get(view: &View, command: &Command) -> Step<Owed> {
+fn get(view: &View, topology: Option<&mut TopologyFile>, command: &Command) -> Step<Owed> {
     let world = &view.world;
     let name = command.text("key").unwrap_or_default();
     let inherited = world.inherited.get(name);
@@ -166,6 +172,7 @@ fn get(view: &View, command: &Command) -> Step<Owed> {
         "PMI_process_mapping" => {
             Some(world.layout.process_mapping()).filter(|it| it.len() < MAX_VALUE_BYTES)
         }
+        TOPOLOGY_KEY => topology.and_then(TopologyFile::path),
         _ if inherited.is_some() => inherited.cloned(),
         _ if name.starts_with("PMI_") => None,
         _ => {

@@ -1,4 +1,4 @@
-//! The sockets of a node's server. Nothing here blocks.
+//! The sockets of a node's server. Nothing here waits for a rank.
 
 mod peer;
 mod socket;
@@ -97,6 +97,7 @@ impl Server {
     /// The variables to set for the ranks of one program.
     pub fn job_environment(&mut self, command: &Command) -> Variables {
         let variables = self.environment.for_program(command);
+        self.service.topology = self.service.topology.take().or(self.environment.topology.take());
         self.service.pmix.provided.extend(variables.clone());
         variables
     }

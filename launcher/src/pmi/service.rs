@@ -7,7 +7,7 @@ use forte_statemachine::Rank;
 
 use super::{
     Notice,
-    environment::Machine,
+    environment::{Machine, TopologyFile},
     exchange::{Exchange, Operation},
     pmi1,
     pmix::{self, Client, Pmix, Tag},
@@ -55,6 +55,7 @@ struct Connection {
 pub(super) struct Service {
     pub exchange: Exchange<Ticket>,
     pub pmix: Pmix,
+    pub topology: Option<TopologyFile>,
     connections: HashMap<ConnectionId, Connection>,
     output: Vec<(ConnectionId, Bytes)>,
 }
@@ -62,7 +63,7 @@ pub(super) struct Service {
 impl Service {
     pub fn new(view: View, machine: Machine, directory: PathBuf) -> Self {
         let (exchange, pmix) = (Exchange::new(view), Pmix::new(machine, directory));
-        Self { exchange, pmix, connections: HashMap::new(), output: Vec::new() }
+        Self { exchange, pmix, topology: None, connections: HashMap::new(), output: Vec::new() }
     }
 
     /// Takes on a PMI-1 connection if it belongs to a rank, or else a PMIx one.
@@ -97,7 +98,7 @@ impl Service {
                 Protocol::Pmi1(rank, parser) => {
                     let Some(request) = parser.next(input)? else { return Ok(()) };
                     let rank = *rank;
-                    match pmi1::serve(&mut self.exchange, rank, &request) {
+                    match pmi1::serve(&mut self.exchange, self.topology.as_mut(), rank, &request) {
                         Step::Reply(line) => self.output.push((id, line)),
                         Step::Wait(operation, owed) => {
                             *waiting += 1;

@@ -84,6 +84,20 @@ mod conda {
 
     #[test]
     #[ignore = "needs conda-forge's MPICH"]
+    fn many_ranks_on_a_node_are_handed_its_topology() {
+        let site = Site::standalone();
+        let mut run = site.run_mpi("-n 8 --verbose");
+        // hwloc then names each source that it uses.
+        run.arg(Mpi::Mpich5.check()).arg("8").env("HWLOC_COMPONENTS_VERBOSE", "1");
+        let said = run.finish().ok().stderr;
+        let ranks = said.matches("Final list of enabled discovery components: xml").count();
+        // A machine with a GPU gets neither remedy.
+        assert!(said.contains("PMI_hwloc_xmlfile") || !said.contains("HWLOC_PLUGINS"), "{said}");
+        assert_eq!(ranks, if said.contains("PMI_hwloc_xmlfile") { 8 } else { 0 }, "{said}");
+    }
+
+    #[test]
+    #[ignore = "needs conda-forge's MPICH"]
     fn ucx_that_loads_before_main_does_not_wait_for_threads() {
         let (site, setting) = (Site::standalone(), "UCX_MEM_BISTRO_GRACE_DURATION");
         assert!(sets(&mut verbose(&site, Mpi::Mpich5, ""), setting));

@@ -103,6 +103,13 @@ fn open(path: &Path) -> Option<(ElfStream<AnyEndian, File>, SectionHeader)> {
     Some((elf, strings))
 }
 
+/// A library's constants, which are a small part of it.
+pub(super) fn constants_of(path: &Path) -> Option<Vec<u8>> {
+    let (mut elf, _) = open(path)?;
+    let section = *elf.section_header_by_name(".rodata").ok()??;
+    Some(elf.section_data(&section).ok()?.0.to_vec())
+}
+
 fn reaches_out(path: &Path) -> Option<bool> {
     let (mut elf, strings) = open(path)?;
     let names = elf.section_data(&strings).ok()?.0.to_ascii_lowercase();
@@ -158,7 +165,7 @@ pub(super) struct Libraries {
 impl Libraries {
     /// For a program that has nothing to do with MPI, this reads only the program's headers.
     pub fn of(command: &Command) -> Self {
-        const FOLLOWED: [&str; 4] = ["libmpi", "libopen-pal", "libucp.", "libucs."];
+        const FOLLOWED: [&str; 5] = ["libhwloc.", "libmpi", "libopen-pal", "libucp.", "libucs."];
         let Some(program) = command.program() else { return Self::default() };
         let interpreted =
             program.file_name().is_some_and(|it| it.as_bytes().starts_with(b"python"));

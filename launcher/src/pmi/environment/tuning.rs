@@ -3,7 +3,7 @@
 use std::mem;
 
 use super::{
-    Command,
+    Command, TopologyFile,
     library::Libraries,
     machine::has_accelerator,
     parameters::{Files, variable},
@@ -100,6 +100,18 @@ impl<'a> Settings<'a> {
         {
             self.offer("UCX_TLS", "^tcp");
         }
+    }
+
+    /// What would spare MPICH's ranks their own discovery, given the variables already `chosen`.
+    pub fn topology(&self, chosen: &[(String, String)]) -> Option<TopologyFile> {
+        self.libraries
+            .named("libmpi.")
+            .filter(|_| self.libraries.named("libopen-pal").is_none())?;
+        // Each rank may see other GPUs.
+        if has_accelerator() || HWLOC_SOURCES.iter().any(|name| self.command.get(name).is_some()) {
+            return None;
+        }
+        TopologyFile::by_tool_of(self.libraries.named("libhwloc.")?, self.command, chosen)
     }
 
     /// MPI has hwloc list I/O devices only to find the nearest fabric adapter or GPU.

@@ -4,12 +4,12 @@ use std::{fs, path::Path};
 
 use memchr::memmem;
 
-use super::Command;
+use super::{Command, library::constants_of};
 
 const FILE: &str = "ucx.conf";
 
 pub(super) struct Ucx {
-    /// `libucs`, which holds the names of the general settings.
+    /// The constants of `libucs`, among which are the names of the general settings.
     library: Vec<u8>,
     /// The variables' names, and the lines of every file that it reads.
     given: Vec<String>,
@@ -26,7 +26,7 @@ impl Ucx {
         for file in places.filter_map(|it| fs::read(command.directory.join(it).join(FILE)).ok()) {
             given.extend(String::from_utf8_lossy(&file).lines().map(|line| line.trim().into()));
         }
-        Some(Self { library: fs::read(libucs).ok()?, given })
+        Some(Self { library: constants_of(libucs)?, given })
     }
 
     pub fn knows(&self, setting: &str) -> bool {
