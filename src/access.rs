@@ -16,6 +16,9 @@ pub const ACCESS_FILE: &str = "cluster.json";
 /// The certificate of the cluster's CA, beside that file, if the cluster uses TLS.
 pub const CA_FILE: &str = "ca.pem";
 
+/// How long a server on a busy machine may take to answer.
+pub const SLOW_ANSWER: Duration = Duration::from_secs(2);
+
 /// All that a client needs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Access {
@@ -85,5 +88,10 @@ impl Access {
 
     pub fn client(&self) -> Result<Client, AccessError> {
         Ok(Client::new(self.endpoints.clone(), self.dialer()?))
+    }
+
+    /// A client for a look at the cluster's health, which waits for a slow server but no outage.
+    pub fn impatient_client(&self) -> Result<Client, AccessError> {
+        Ok(self.client()?.with_patience(if self.is_down() { Duration::ZERO } else { SLOW_ANSWER }))
     }
 }

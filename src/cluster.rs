@@ -39,16 +39,13 @@ pub use self::{
     up::Up,
 };
 use crate::{
-    access::Access,
+    access::{Access, SLOW_ANSWER},
     context::Context,
     error::{Error, OWN_FAILURE, Result, USAGE, say},
     hosts::StartOptions,
     nodes::node_table,
     table::{Table, or_dash},
 };
-
-/// How long a server on a busy machine may take to answer.
-const SLOW_ANSWER: Duration = Duration::from_secs(2);
 
 #[derive(clap::Subcommand)]
 pub enum ClusterCommand {
@@ -142,8 +139,7 @@ impl ClusterCommand {
 
 async fn status(context: &Context) -> Result<ExitCode> {
     let access = context.access()?;
-    let patience = if access.is_down() { Duration::ZERO } else { SLOW_ANSWER };
-    let (view, status) = match access.client()?.with_patience(patience).cluster().await {
+    let (view, status) = match access.impatient_client()?.cluster().await {
         Ok(view) if view.leader.is_none() => {
             (second_opinion(access).await?.unwrap_or(view), ExitCode::SUCCESS)
         }

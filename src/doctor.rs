@@ -197,7 +197,7 @@ async fn ssh() -> (State, String) {
 }
 
 async fn cluster(context: &Context) -> Result<(State, String)> {
-    let view = context.client()?.with_patience(Duration::ZERO).cluster().await?;
+    let view = context.access()?.impatient_client()?.cluster().await?;
     let servers_up = view.servers.iter().filter(|server| server.up).count();
     let nodes_up = view.nodes.iter().filter(|node| node.state != NodeState::Lost).count();
     let (servers, nodes) = (view.servers.len(), view.nodes.len());

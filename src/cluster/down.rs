@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, path::Path, time::Duration};
 
 use forte_api::{Cancel, Client, JobQuery};
+use forte_registry::ServerId;
 use forte_statemachine::{Signal, placement::hostlist};
 use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
@@ -28,19 +29,16 @@ const CANCELS_AT_ONCE: usize = 32;
 impl Cluster {
     /// Leaves nothing of the cluster running, in whatever state it is, on the hosts that answer.
     pub async fn down(&self, show: &StartOptions, delete: bool) -> Result<()> {
-        let (client, is_down) = (self.access().client()?, self.access().is_down());
-        // It takes the client along, whose idle connection a stopping server would wait for.
-        let cancelling = async move {
-            for signal in [None, Some(Signal::KILL)] {
-                // If the servers cannot do it, the jobs end with their agents.
-                if is_down || timeout(JOB_GRACE, cancel_all(&client, signal)).await.is_ok() {
-                    break;
-                }
-            }
-        };
-        let mut crew = tokio::join!(Crew::gather(self, show, BRIEFLY, |_| true), cancelling).0?;
-        let agents = crew.ask(self, Duty::Stop(Which::Agents)).await;
-        crew.ask(self, Duty::Stop(Which::Servers)).await.and(agents)?;
+        let (crew, leader) =
+            tokio::join!(Crew::gather(self, show, BRIEFLY, |_| true), self.end_jobs());
+        let mut crew = crew?;
+        // The leader goes last, or it would wait for a successor that is stopping too.
+        let followers = leader.map(Which::ServersBut);
+        let mut stopped = Ok(());
+        for which in [Some(Which::Agents), followers, Some(Which::Servers)].into_iter().flatten() {
+            stopped = crew.ask(self, Duty::Stop(which)).await.and(stopped);
+        }
+        stopped?;
         // The roster stays for as long as there may be something left to stop.
         crew.require(|_| true)?;
         if delete {
@@ -50,6 +48,18 @@ impl Cluster {
             self.home.create_file(DOWN_MARK)?;
         }
         Ok(())
+    }
+
+    /// Has the servers end every job, and says which of them leads. If they cannot, the jobs end
+    /// with their agents.
+    async fn end_jobs(&self) -> Option<ServerId> {
+        let client = Some(self.access()).filter(|access| !access.is_down())?.client().ok()?;
+        for signal in [None, Some(Signal::KILL)] {
+            if timeout(JOB_GRACE, cancel_all(&client, signal)).await.is_ok() {
+                break;
+            }
+        }
+        timeout(JOB_GRACE, client.cluster()).await.ok()?.ok()?.leader
     }
 
     /// Takes down the cluster of one job. A failure to do so is not the job's, and is only told.

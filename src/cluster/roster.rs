@@ -174,7 +174,7 @@ impl Cluster {
     /// Some of the members of `host`, which is the one that this process runs on.
     pub(super) fn members(&self, which: &Which, host: Option<&NodeName>) -> Result<Vec<Member>> {
         let seats = match which {
-            Which::All | Which::Servers => &self.roster.servers[..],
+            Which::All | Which::Servers | Which::ServersBut(_) => &self.roster.servers[..],
             Which::Server(seat) => std::slice::from_ref(seat),
             _ => &[],
         };
@@ -183,7 +183,8 @@ impl Cluster {
             Which::Named(names) => host.is_none_or(|host| host == name) && names.contains(name),
             _ => false,
         };
-        let servers = seats.iter().filter(|seat| seat.host.as_ref() == host);
+        let is_spared = |seat: &Seat| matches!(which, Which::ServersBut(id) if *id == seat.id);
+        let servers = seats.iter().filter(|seat| seat.host.as_ref() == host && !is_spared(seat));
         let agents = self.roster.nodes.iter().filter(|node| is_wanted(&node.host.name));
         servers.map(|seat| self.server(seat)).chain(agents.map(|it| Ok(self.agent(it)))).collect()
     }

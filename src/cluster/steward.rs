@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use forte_launcher::preload::Shelf;
-use forte_registry::raft;
+use forte_registry::{ServerId, raft};
 use forte_statemachine::NodeName;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -48,6 +48,8 @@ pub enum Duty {
 pub enum Which {
     All,
     Servers,
+    /// The servers other than this one.
+    ServersBut(ServerId),
     Agents,
     /// It may already be off the roster.
     Server(Seat),

@@ -70,10 +70,7 @@ fn children_that_keep_forking_are_all_caught() {
 #[test]
 fn a_program_under_a_wrapper_script_gets_the_whole_grace() {
     everywhere(|site| {
-        site.write(
-            "program",
-            format!("trap 'sleep 1; echo saved; exit' TERM; echo ready; {IDLE}"),
-        );
+        site.write("program", format!("trap 'sleep 1; echo saved; exit' TERM; echo ready; {IDLE}"));
         let running = site.spread(1, "--grace 60", "sh program; echo unreached").start();
         running.wait_for_stdout("ready", 1);
         running.signal(Signal::TERM);
