@@ -116,7 +116,7 @@ impl Library {
             contender("Forte", self.forte(bench, &job)),
             contender(self.launcher, self.launcher(&job)),
         ];
-        bench.race(&format!("{case}, {}", self.name), 9, &mut contenders)
+        bench.race(&format!("{case}, {}", self.name), 21, &mut contenders)
     }
 }
 
