@@ -42,6 +42,7 @@ macro_rules! suite {
 suite!(open_mpi, OpenMpi, "needs Open MPI":
     pmix::the_older_encoding_works_across_nodes,
     start::bound_ranks_know_what_hardware_they_share,
+    start::ranks_know_their_command_line,
     dynamic::spawned_programs_form_a_child_job,
     dynamic::children_go_on_from_the_bookmark_unless_given_hosts,
     dynamic::a_spawn_that_cannot_start_is_an_error,
@@ -55,6 +56,7 @@ mod conda {
     suite!(open_mpi, OpenMpi5, "needs conda-forge's Open MPI":
         pmix::the_older_encoding_works_across_nodes,
         start::bound_ranks_know_what_hardware_they_share,
+        start::ranks_know_their_command_line,
         dynamic::spawned_programs_form_a_child_job,
         dynamic::children_go_on_from_the_bookmark_unless_given_hosts,
         dynamic::a_spawn_that_cannot_start_is_an_error,

@@ -37,13 +37,15 @@ pub(super) const TOPOLOGY_KEY: &str = "PMI_hwloc_xmlfile";
 /// Fewer ranks discover the hardware side by side sooner than a tool can do it for them.
 const RANKS_WORTH_A_TOPOLOGY: u32 = 8;
 
+const MAX_ARGUMENT_BYTES: usize = 4096;
+
 /// Open MPI's parameters for where it puts shared-memory files.
 const SHARED_MEMORY_PARAMETERS: [&str; 3] =
     ["btl_vader_backing_directory", "osc_sm_backing_directory", "osc_rdma_backing_directory"];
 
 /// Whether a variable ties a process to some other launcher, and so must not reach a rank.
 pub(crate) fn is_stale(name: &OsStr) -> bool {
-    const PREFIXES: [&str; 16] = [
+    const PREFIXES: [&str; 19] = [
         "PMI_HOSTNAME",
         "PMI_ID",
         "PMI_PORT",
@@ -52,7 +54,10 @@ pub(crate) fn is_stale(name: &OsStr) -> bool {
         "PMIX_DSTORE_",
         "PMIX_SERVER_",
         "PMIX_VERSION",
+        "OMPI_ARGV",
+        "OMPI_COMMAND",
         "OMPI_MCA_ess",
+        "OMPI_MCA_initial_wdir",
         "OMPI_MCA_orte_ess_",
         "OMPI_MCA_orte_hnp_uri",
         "OMPI_MCA_orte_jobfam_session_dir",
@@ -123,6 +128,9 @@ impl Environment {
         }
 
         let mut settings = Settings::new(command);
+        if settings.is_open_mpi() {
+            variables.extend(describing(command));
+        }
         // MPICH 5 refuses to choose between two protocols.
         settings.offer("MPIR_CVAR_PMI_VERSION", "1");
         if self.machine.crowded {
@@ -160,4 +168,16 @@ impl Environment {
         variables.extend(chosen.map(|(name, value)| (name.into(), value.into())));
         variables
     }
+}
+
+/// What Open MPI puts in `MPI_INFO_ENV`.
+fn describing(command: &Command) -> Variables {
+    let mut variables = vec![
+        ("OMPI_COMMAND".into(), command.file.file_name().unwrap_or_default().into()),
+        ("OMPI_MCA_initial_wdir".into(), command.directory.into()),
+    ];
+    // Arguments that the kernel accepts one by one may be too long for one variable.
+    let arguments = Some(command.arguments.join(" ")).filter(|it| it.len() <= MAX_ARGUMENT_BYTES);
+    variables.extend(arguments.map(|arguments| ("OMPI_ARGV".into(), arguments.into())));
+    variables
 }

@@ -220,6 +220,7 @@ impl Pmix {
         let encode = || {
             let mut out = client.writer();
             job_info::write_job(&mut out, exchange.view(), &self.machine);
+            job_info::write_command(&mut out, exchange.view(), &self.provided);
             job_info::write_surroundings(
                 &mut out,
                 &self.machine,

@@ -122,3 +122,14 @@ fn no_shared_memory_file_outlives_a_job_cancelled_during_start_up() {
     assert_ne!(run.finish().status, 0);
     wait_for_removal(&files);
 }
+
+pub fn ranks_know_their_command_line(mpi: Mpi) {
+    let python = mpi.prefix().join("bin/python3");
+    let site = Site::standalone();
+    site.write(
+        "show.py",
+        "from mpi4py.MPI import INFO_ENV as it\nprint(it['command'], it['argv'])",
+    );
+    let shown = site.run_mpi(&format!("-n 1 '{}' show.py a b", python.display())).finish().ok();
+    assert_eq!(shown.stdout, "python3 show.py a b\n");
+}

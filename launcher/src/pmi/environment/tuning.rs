@@ -46,6 +46,10 @@ impl<'a> Settings<'a> {
         Self { command, libraries, files, chosen: Vec::new() }
     }
 
+    pub fn is_open_mpi(&self) -> bool {
+        self.libraries.named("libopen-pal").is_some()
+    }
+
     /// What has been chosen since the last call.
     pub fn take(&mut self) -> Vec<(String, String)> {
         mem::take(&mut self.chosen)
@@ -93,7 +97,7 @@ impl<'a> Settings<'a> {
         // MPICH has UCX study each network interface anew for every peer, even within a node.
         if !world.fabric
             && world.is_on_its_own()
-            && self.libraries.named("libopen-pal").is_none()
+            && !self.is_open_mpi()
             && ucx.is_recent()
             && !UCX_TRANSPORT_SETTINGS.iter().any(|name| ucx.is_given(name))
             && !self.libraries.may_reach_other_jobs(self.command)
@@ -104,9 +108,7 @@ impl<'a> Settings<'a> {
 
     /// What would spare MPICH's ranks their own discovery, given the variables already `chosen`.
     pub fn topology(&self, chosen: &[(String, String)]) -> Option<TopologyFile> {
-        self.libraries
-            .named("libmpi.")
-            .filter(|_| self.libraries.named("libopen-pal").is_none())?;
+        self.libraries.named("libmpi.").filter(|_| !self.is_open_mpi())?;
         // Each rank may see other GPUs.
         if has_accelerator() || HWLOC_SOURCES.iter().any(|name| self.command.get(name).is_some()) {
             return None;

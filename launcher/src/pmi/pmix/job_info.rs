@@ -6,7 +6,7 @@ use forte_statemachine::Rank;
 
 use super::codec::{Value, Writer};
 use crate::pmi::{
-    environment::{Locality, Machine},
+    environment::{Locality, Machine, Variables},
     world::View,
 };
 
@@ -61,6 +61,16 @@ pub(super) fn write_rank_entries(out: &mut Writer, view: &View, rank: Rank, mach
 
 pub(super) fn write_hostname(out: &mut Writer, machine: &Machine) {
     out.entry("pmix.hname", &Value::text(&*machine.hostname));
+}
+
+/// Tells Open MPI 5 the command line that Open MPI 4 reads from its variables. All ranks get the
+/// same entries, so a job of several programs goes without.
+pub(super) fn write_command(out: &mut Writer, view: &View, provided: &Variables) {
+    let value = |name: &str| provided.iter().find(|it| it.0 == name).map(|it| it.1.as_bytes());
+    if let Some(program) = value("OMPI_COMMAND").filter(|_| view.world.apps.len() == 1) {
+        let line = [program, value("OMPI_ARGV").unwrap_or_default()].join(&b' ');
+        out.entry("pmix.app.argv", &Value::text(line));
+    }
 }
 
 /// Writes what only the job's own ranks on this node need to know.
