@@ -28,7 +28,7 @@ use tokio::time::{Instant, sleep};
 
 pub use self::call::{Call, segment};
 use self::{connection::Connection, server::Server};
-use crate::{ApiError, error::DISK_FULL};
+use crate::{ApiError, error::DISK_FULL, registry::OpenBatch};
 
 /// In a follower's replies: the leader's endpoint, which saves the client a hop.
 pub(crate) const LEADER: HeaderName = HeaderName::from_static("forte-leader");
@@ -48,6 +48,7 @@ pub struct Client {
     servers: Arc<[Server]>,
     preferred: Arc<AtomicUsize>,
     patience: Duration,
+    pub(crate) batch: Arc<OpenBatch>,
 }
 
 /// A request that did not succeed.
@@ -80,9 +81,20 @@ pub enum ClientError {
     /// A body is not the JSON that this version expects.
     #[error("unexpected JSON ({0}); check that the endpoint is a Forte server of this version")]
     Json(#[from] serde_json::Error),
+    /// The failure of a request that carried other callers' writes too.
+    #[error(transparent)]
+    Shared(Arc<ClientError>),
 }
 
 impl ClientError {
+    /// One caller's part in the failure of a request. A refusal always looks the same.
+    pub(crate) fn shared(error: Arc<Self>) -> Self {
+        match &*error {
+            Self::Refused(refusal) => refusal.clone().into(),
+            _ => Self::Shared(error),
+        }
+    }
+
     /// The server's error code, if a server refused.
     pub fn code(&self) -> Option<&str> {
         match self {
@@ -96,6 +108,7 @@ impl ClientError {
         match self {
             Self::Refused(error) => error.status == StatusCode::SERVICE_UNAVAILABLE,
             Self::Dial(error) => error.is_transient(),
+            Self::Shared(error) => error.is_transient(),
             Self::Unavailable(_) | Self::Lost(_) | Self::Silent(_) => true,
             Self::NoEndpoints | Self::Http(_) | Self::Query(_) | Self::Json(_) => false,
         }
@@ -106,13 +119,13 @@ impl Client {
     /// A client of the servers at `endpoints`, with the dialer's token. Connects on first use.
     pub fn new(endpoints: impl IntoIterator<Item = Endpoint>, dialer: Dialer) -> Self {
         let servers = endpoints.into_iter().map(|at| Server::new(at, dialer.clone())).collect();
-        Self { servers, preferred: Arc::default(), patience: PATIENCE }
+        Self { servers, preferred: Arc::default(), patience: PATIENCE, batch: Arc::default() }
     }
 
     /// Keeps trying for this long after a request first fails; 15 s by default. With zero, each
     /// server is tried once. With [`Duration::MAX`], a request outlasts any outage.
     pub fn with_patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+        Self { patience, batch: Arc::default(), ..self }
     }
 
     /// The token that it presents, unless it knows no server.

@@ -3,6 +3,7 @@
 //! A segment named `job.ID.ATTEMPT` belongs to that attempt: no other job's ranks can name it, and
 //! nobody can write to it once the attempt is over. All other segments are shared.
 
+mod batch;
 mod keys;
 mod leases;
 mod listing;
@@ -12,6 +13,7 @@ mod triggers;
 use forte_launcher::Principal;
 use forte_registry::{Caller, Store, Write, Written};
 
+pub(crate) use self::batch::OpenBatch;
 use self::paging::take_page;
 pub use self::{
     keys::{Counter, PutOptions},
@@ -26,8 +28,11 @@ use crate::{
 };
 
 pub(crate) fn routes() -> Routes {
-    let mut routes =
-        keys::routes().merge(listing::routes()).merge(leases::routes()).merge(triggers::routes());
+    let mut routes = keys::routes()
+        .merge(batch::routes())
+        .merge(listing::routes())
+        .merge(leases::routes())
+        .merge(triggers::routes());
     // OpenAPI has no notation for a parameter that spans slashes.
     let paths = &mut routes.get_openapi_mut().paths.paths;
     *paths = std::mem::take(paths)

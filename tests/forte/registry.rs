@@ -3,8 +3,9 @@
 mod faults;
 mod linearizability;
 
-use forte_api::{Client, ClientError, KeyQuery, NamePaging, client::Call};
-use forte_registry::{Json, Key, limits, net::Dialer};
+use forte_api::{Client, ClientError, KeyQuery, NamePaging, PutOptions, client::Call};
+use forte_registry::{Json, Key, Seq, limits, net::Dialer};
+use futures_util::{future::join_all, poll};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -186,6 +187,27 @@ fn a_new_attempt_sees_no_key_of_the_old_and_the_old_takes_no_more_writes() {
     let script = r#"forte kv increment $FORTE_SEGMENT/count; [ $FORTE_ATTEMPT = 1 ]"#;
     assert_eq!(site.run("-n 1 --max-restarts 1", script).finish().ok().stdout, "1\n1\n");
     site.forte("kv put job.1.0/count 2").finish().exits(2).says("not running");
+}
+
+#[tokio::test]
+async fn writes_that_share_a_request_each_get_their_own_outcome_even_if_the_first_is_dropped() {
+    let site = servers_only();
+    let (client, lock) = (client(&site), key("app/lock"));
+    let if_absent = PutOptions { if_revision: Some(Seq(0)), ..PutOptions::default() };
+    let take = async |number: i64| client.put_with(&lock, &number.into(), &if_absent).await;
+    let (other, value) = (key("app/other"), 1.into());
+
+    let mut dropped = Box::pin(client.put(&other, &value));
+    let mut rivals = Box::pin(join_all((0..200).map(&take)));
+    assert!(poll!(&mut dropped).is_pending() && poll!(&mut rivals).is_pending());
+    drop(dropped);
+
+    let holder = |outcomes: &[Result<_, _>]| outcomes.iter().position(Result::is_ok).unwrap();
+    let mut outcomes = rivals.await;
+    let winner = holder(&outcomes);
+    assert_eq!(client.get(&lock).await.unwrap().value, (winner as i64).into());
+    outcomes.remove(winner).unwrap();
+    assert!(outcomes.into_iter().all(|outcome| refusal(outcome) == "409 condition-failed"));
 }
 
 #[tokio::test]

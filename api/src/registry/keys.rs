@@ -32,6 +32,13 @@ pub struct PutOptions {
     pub lease: Option<LeaseId>,
 }
 
+impl PutOptions {
+    fn put(&self, key: &Key, value: registry::Json) -> Txn {
+        let (tokens, lease) = (split_tokens(self.tokens.as_deref()), self.lease);
+        guarded(key, self.if_revision, Operation::Put { key: key.clone(), value, tokens, lease })
+    }
+}
+
 #[derive(Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
@@ -78,9 +85,9 @@ fn unknown(key: &Key) -> ApiError {
     ApiError::not_found("unknown-key", format!("there is no key {key}"))
 }
 
-fn guarded(key: &Key, revision: Option<Seq>, operation: Operation) -> Write {
+fn guarded(key: &Key, revision: Option<Seq>, operation: Operation) -> Txn {
     let condition = revision.map(|_| Condition { key: key.clone(), revision, value: None });
-    Write::Txn(Txn { conditions: condition.into_iter().collect(), operations: vec![operation] })
+    Txn { conditions: condition.into_iter().collect(), operations: vec![operation] }
 }
 
 /// Read a key
@@ -107,12 +114,10 @@ async fn put_key(
     State(api): State<Api>,
     writer: Writer,
     Path(key): Path<String>,
-    Query(PutOptions { if_revision, tokens, lease }): Query<PutOptions>,
+    Query(options): Query<PutOptions>,
     Json(value): Json<registry::Json>,
 ) -> Result<Json<Written>, ApiError> {
-    let (key, tokens) = (parse(&key)?, split_tokens(tokens.as_deref()));
-    let put = Operation::Put { key: key.clone(), value, tokens, lease };
-    commit(&api, &writer, guarded(&key, if_revision, put)).await.map(Json)
+    commit(&api, &writer, Write::Txn(options.put(&parse(&key)?, value))).await.map(Json)
 }
 
 /// Add to a counter
@@ -146,7 +151,7 @@ async fn delete_key(
     Query(DeleteOptions { if_revision }): Query<DeleteOptions>,
 ) -> Result<Json<Entry>, ApiError> {
     let key = parse(&key)?;
-    let delete = guarded(&key, if_revision, Operation::Delete { key: key.clone() });
+    let delete = Write::Txn(guarded(&key, if_revision, Operation::Delete { key: key.clone() }));
     let Written { revision, deleted, removed, .. } = commit(&api, &writer, delete).await?;
     if deleted == 0 {
         return Err(unknown(&key));
@@ -191,7 +196,7 @@ impl Client {
         value: &registry::Json,
         options: &PutOptions,
     ) -> Result<Written, ClientError> {
-        self.call(Call::put(path(key)).query(options)?.bytes(value.as_str().to_owned())).await
+        self.transact(&options.put(key, value.clone())).await
     }
 
     /// Adds to a counter, which starts from 0.
@@ -202,10 +207,5 @@ impl Client {
     /// Deletes a key, and returns what it held.
     pub async fn delete(&self, key: &Key, if_revision: Option<Seq>) -> Result<Entry, ClientError> {
         self.call(Call::delete(path(key)).query(&DeleteOptions { if_revision })?).await
-    }
-
-    /// Runs a transaction. A condition that fails is an error with the code `condition-failed`.
-    pub async fn transact(&self, txn: &Txn) -> Result<Written, ClientError> {
-        self.call(Call::post("/v1/txn").json(txn)?).await
     }
 }
