@@ -70,6 +70,7 @@ impl Batcher {
 
 async fn run(server: &Server, kind: Kind, mut queue: mpsc::Receiver<Waiter>) {
     let mut batch: Vec<Waiter> = Vec::new();
+    let mut company = Company::default();
     loop {
         if batch.is_empty() {
             let Some(first) = queue.recv().await else { return };
@@ -78,7 +79,7 @@ async fn run(server: &Server, kind: Kind, mut queue: mpsc::Receiver<Waiter>) {
         let size = |waiter: &Waiter| waiter.command.len() + OVERHEAD_BYTES;
         let mut bytes: usize = batch.iter().map(size).sum();
         while bytes < BATCH_BYTES
-            && let Ok(waiter) = queue.try_recv()
+            && let Some(waiter) = company.next(&mut queue, batch.len()).await
         {
             bytes += size(&waiter);
             batch.push(waiter);
@@ -99,11 +100,46 @@ async fn run(server: &Server, kind: Kind, mut queue: mpsc::Receiver<Waiter>) {
         if let Ok(outcome) = timeout_at(deadline, complete(server, &errand)).await {
             if kind == Kind::Proposals && outcome.is_ok() {
                 server.metrics.commit_seconds.observe(started.elapsed().as_secs_f64());
+                company.expect(batch.len() + queue.len());
             }
             for waiter in batch.drain(..) {
                 waiter.done.send(outcome).ok();
             }
         }
+    }
+}
+
+/// Writers that each wait for one write before the next fall into two camps, one of which always
+/// arrives just after the other's batch has left. Waiting a moment for them halves the commits.
+#[derive(Default)]
+struct Company {
+    /// How many writers there were as the last batch ended, and until when they are waited for.
+    expected: Option<(usize, Instant)>,
+    /// Batches that go without waiting, because the last wait was in vain.
+    distrust: u32,
+}
+
+impl Company {
+    const PATIENCE: Duration = Duration::from_millis(1);
+    const DISTRUST: u32 = 32;
+
+    fn expect(&mut self, writers: usize) {
+        self.distrust = self.distrust.saturating_sub(1);
+        self.expected = (self.distrust == 0).then(|| (writers, Instant::now() + Self::PATIENCE));
+    }
+
+    /// One more for a batch that has `present` so far, if one is queued or worth waiting for.
+    async fn next<T>(&mut self, queue: &mut mpsc::Receiver<T>, present: usize) -> Option<T> {
+        if let Ok(queued) = queue.try_recv() {
+            return Some(queued);
+        }
+        let (_, until) = self
+            .expected
+            .filter(|&(writers, until)| present < writers && Instant::now() < until)?;
+        timeout_at(until, queue.recv())
+            .await
+            .inspect_err(|_| self.distrust = Self::DISTRUST)
+            .ok()?
     }
 }
 
@@ -122,4 +158,29 @@ async fn complete(server: &Server, errand: &Errand) -> Result<(), Error> {
             Err(Error::NoLeader)
         }
     }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_batch_waits_only_for_writers_that_it_has_reason_to_expect() {
+        let ((_writers, mut queue), mut company) = (mpsc::channel::<()>(1), Company::default());
+        let mut waits = |company: &mut Company, present| {
+            company.expected = company.expected.map(|(writers, at)| (writers, at + HOUR));
+            company.next(&mut queue, present).now_or_never().is_none()
+        };
+        assert!(!waits(&mut company, 1));
+        company.expect(2);
+        assert!(waits(&mut company, 1) && !waits(&mut company, 2));
+
+        company.distrust = Company::DISTRUST;
+        company.expect(2);
+        assert!(!waits(&mut company, 1));
+    }
+
+    const HOUR: Duration = Duration::from_hours(1);
 }

@@ -1,7 +1,7 @@
 //! When to send a follower its next message.
 //!
 //! With small writes, a message costs far more than what it carries. So while writes follow each
-//! other closely, two kinds that no writer waits for are held for up to [`LINGER`]:
+//! other closely, two kinds that no writer waits for are held for a moment:
 //!
 //! - Bare news of a commit, which can ride on the next entries.
 //! - Entries for a follower that the majority is committing without, which then go as one batch.
@@ -16,7 +16,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::raft::types::{LogId, Types};
 
+/// How long news of a commit is held.
 const LINGER: Duration = Duration::from_millis(1);
+
+/// How long entries gather for a follower that trails.
+const GATHER: Duration = Duration::from_millis(4);
 
 /// After this many entries in close succession, another is expected. Each wrong guess costs one
 /// [`LINGER`] and starts the count again, so few commits can be delayed.
@@ -45,7 +49,7 @@ impl<S: Stream<Item = Append> + Unpin> Pace<S> {
 
     pub async fn next(&mut self, is_awaited: impl Fn() -> bool) -> Option<Paced> {
         if self.is_trailing && !is_awaited() {
-            sleep(LINGER).await;
+            sleep(GATHER).await;
         }
         let idle_since = Instant::now();
         let (mut request, mut absorbed) = (self.requests.next().await?, None);
