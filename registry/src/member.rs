@@ -64,7 +64,8 @@ pub(crate) struct Durable<P: Projection> {
 }
 
 impl<P: Projection> Machine for Durable<P> {
-    fn apply(&self, commands: &[Bytes]) -> io::Result<()> {
+    fn apply(&self, commands: &[Bytes]) -> io::Result<u64> {
+        let before = self.member.history.events.end().offset;
         // A command that cannot be read stops this server. Skipping it would fork the state.
         let decoded = commands.iter().map(|command| encoding::from_slice(command));
         let mut decoded = decoded.collect::<io::Result<Vec<_>>>()?.into_iter();
@@ -76,7 +77,7 @@ impl<P: Projection> Machine for Durable<P> {
             }
         }
         self.archive.note_backlog();
-        Ok(())
+        Ok(self.member.history.events.end().offset - before)
     }
 
     fn snapshot(&self) -> Box<dyn FnOnce(&mut dyn Write) -> io::Result<()> + Send> {

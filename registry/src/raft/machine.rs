@@ -40,8 +40,9 @@ pub type StateWriter = Box<dyn FnOnce(&mut dyn Write) -> io::Result<()> + Send>;
 /// A machine may keep a history of its own on disk. Snapshots refer to it without copying it, and
 /// it travels only to a server that lacks it.
 pub trait Machine: Send + Sync + 'static {
-    /// Applies committed commands, on the runtime. An error stops the replica.
-    fn apply(&self, commands: &[Bytes]) -> io::Result<()>;
+    /// Applies committed commands, on the runtime, and says how many bytes of history they made.
+    /// An error stops the replica.
+    fn apply(&self, commands: &[Bytes]) -> io::Result<u64>;
 
     /// Captures the state cheaply, between applies. The writer runs on a blocking thread, and must
     /// sync any history that the state refers to. If it fails, a later snapshot is tried.
@@ -197,10 +198,12 @@ impl Applier {
 
     fn apply_entry(&self, entry: &Entry) -> io::Result<()> {
         let _turn = self.0.turn.lock();
-        if let EntryPayload::Normal(commands) = &entry.payload {
-            self.0.machine.apply(&commands.0)?;
-        }
-        self.0.unsaved_bytes.fetch_add(entry_bytes(entry) as u64, Relaxed);
+        let history_bytes = match &entry.payload {
+            EntryPayload::Normal(commands) => self.0.machine.apply(&commands.0)?,
+            _ => 0,
+        };
+        // A restart has to read the one and make the other again.
+        self.0.unsaved_bytes.fetch_add(history_bytes.max(entry_bytes(entry) as u64), Relaxed);
         self.0.applied.send_modify(|applied| {
             applied.last = Some(entry.log_id.into());
             if let EntryPayload::Membership(membership) = &entry.payload {

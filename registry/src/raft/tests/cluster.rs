@@ -36,7 +36,7 @@ impl List {
 }
 
 impl Machine for List {
-    fn apply(&self, commands: &[Bytes]) -> io::Result<()> {
+    fn apply(&self, commands: &[Bytes]) -> io::Result<u64> {
         let mut list = self.commands.lock();
         for command in commands {
             if command == "poison" {
@@ -46,7 +46,7 @@ impl Machine for List {
                 list.push(command.clone());
             }
         }
-        Ok(())
+        Ok(0)
     }
 
     fn snapshot(&self) -> StateWriter {
