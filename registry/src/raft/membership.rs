@@ -130,20 +130,29 @@ impl Server {
             if let Some(endpoint) = membership.get_node(&id)
                 && self.peers.ping(id, endpoint).await.is_ok_and(|health| !health.disk_full)
             {
-                return self.transfer(id).await;
+                return self.transfer(id, endpoint).await;
             }
         }
         Err(to.map_or(ChangeError::NoSuccessor, ChangeError::CannotLead))
     }
 
-    async fn transfer(&self, to: ServerId) -> Result<(), ChangeError> {
+    async fn transfer(&self, to: ServerId, at: &Endpoint) -> Result<(), ChangeError> {
         let mut leadership = self.leadership.subscribe();
         let term = leadership.borrow().term;
         self.raft.trigger().transfer_leader(to).await.map_err(|_| ASK_AGAIN)?;
         let settled = |now: &Leadership| now.term > term && now.leader.is_some();
-        match timeout(self.patience, leadership.wait_for(settled)).await {
-            Ok(Ok(now)) if now.leader == Some(to) => Ok(()),
-            _ => Err(ASK_AGAIN),
+        // It may be stopping too.
+        let gone = async {
+            while self.peers.ping(to, at).await.is_ok() {
+                sleep(POLL).await;
+            }
+        };
+        tokio::select! {
+            now = timeout(self.patience, leadership.wait_for(settled)) => match now {
+                Ok(Ok(now)) if now.leader == Some(to) => Ok(()),
+                _ => Err(ASK_AGAIN),
+            },
+            () = gone => Err(ASK_AGAIN),
         }
     }
 }
