@@ -93,8 +93,11 @@ impl When {
 
     fn subjects(&self) -> Vec<Subject> {
         match self {
+            Self::AtLeast { key, at_least: level }
+            | Self::AtMost { key, at_most: level }
+            | Self::Equals { key, equals: level } => vec![Subject::Level(key.clone(), *level)],
+            Self::Equal { equal } => equal.iter().cloned().map(Subject::Counter).collect(),
             Self::Gate { gate, job } => vec![Subject::Gate(*job, gate.clone())],
-            _ => self.counters().iter().cloned().map(Subject::Counter).collect(),
         }
     }
 }
@@ -165,6 +168,8 @@ pub struct Firing {
 /// Something whose change may fire a trigger.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 enum Subject {
+    /// A counter that reaches, passes or leaves this level.
+    Level(Key, i64),
     Counter(Key),
     Gate(Option<u64>, String),
 }
@@ -180,9 +185,9 @@ pub struct Triggers {
     /// What firings have carried lately. It drains as the log's time passes.
     #[serde(default)]
     burst: usize,
-    /// The keys that the current write has changed.
+    /// The keys that the current write has changed, and what they counted before it.
     #[serde(skip)]
-    touched: BTreeSet<Key>,
+    touched: BTreeMap<Key, Option<i64>>,
 }
 
 impl Triggers {
@@ -207,15 +212,16 @@ impl Triggers {
             self.burst.saturating_sub(CARRIED_BYTES_PER_MS.saturating_mul(millis as usize));
     }
 
-    pub(super) fn touch(&mut self, key: &Key) {
+    /// Call this before changing a key.
+    pub(super) fn touch(&mut self, key: &Key, keys: &Keys) {
         if !self.watchers.is_empty() {
-            self.touched.insert(key.clone());
+            self.touched.entry(key.clone()).or_insert_with(|| count(keys, key));
         }
     }
 
-    fn watching(&self, subjects: impl IntoIterator<Item = Subject>) -> BTreeSet<String> {
-        let sets = subjects.into_iter().filter_map(|subject| self.watchers.get(&subject));
-        sets.flatten().cloned().collect()
+    fn watching(&self, spans: impl IntoIterator<Item = [Subject; 2]>) -> BTreeSet<String> {
+        let sets = spans.into_iter().flat_map(|[first, last]| self.watchers.range(first..=last));
+        sets.flat_map(|(_, names)| names).cloned().collect()
     }
 
     fn unwatch(&mut self, spec: &TriggerSpec) {
@@ -273,15 +279,23 @@ impl Store {
     }
 
     pub(crate) fn gate_opened(&mut self, job: Option<u64>, gate: &str) {
-        for name in self.triggers.watching([job, None].map(|job| Subject::Gate(job, gate.into()))) {
+        let of = |job| [job; 2].map(|job| Subject::Gate(job, gate.into()));
+        for name in self.triggers.watching([of(job), of(None)]) {
             self.fire(&name, job);
         }
     }
 
     /// Fires or rearms each trigger whose counters have changed.
     pub(super) fn judge_touched(&mut self) {
-        let touched = mem::take(&mut self.triggers.touched);
-        for name in self.triggers.watching(touched.into_iter().map(Subject::Counter)) {
+        let spans = mem::take(&mut self.triggers.touched).into_iter().flat_map(|(key, before)| {
+            let levels = match (before, count(&self.keys, &key)) {
+                (Some(before), Some(after)) => [before.min(after), before.max(after)],
+                _ => [i64::MIN, i64::MAX],
+            };
+            let crossed = levels.map(|level| Subject::Level(key.clone(), level));
+            [crossed, [key.clone(), key].map(Subject::Counter)]
+        });
+        for name in self.triggers.watching(spans) {
             self.judge(&name);
         }
     }

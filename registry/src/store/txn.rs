@@ -194,7 +194,7 @@ impl Store {
     fn put(&mut self, key: Key, value: Json, tokens: Tokens, lease: Option<LeaseId>) {
         let entry = Entry { key, value, revision: self.seq().next(), tokens, lease };
         self.announce("key.put", entry.key.as_str(), &entry);
-        self.triggers.touch(&entry.key);
+        self.triggers.touch(&entry.key, &self.keys);
         self.keys.insert(Arc::new(entry));
     }
 
@@ -217,9 +217,9 @@ impl Store {
             tokens: &'a Tokens,
         }
 
+        self.triggers.touch(key, &self.keys);
         let entry = self.keys.remove(key)?;
         self.announce("key.deleted", key.as_str(), &Deleted { key, tokens: &entry.tokens });
-        self.triggers.touch(key);
         Some(entry)
     }
 
