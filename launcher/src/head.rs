@@ -32,7 +32,7 @@ use self::{inbox::Inbox, liveness::Liveness};
 use crate::{Runtime, pmi};
 
 /// The most facts of one kind in one entry. Queries wait while an entry is folded.
-const BATCH: usize = 128;
+const BATCH: usize = 32;
 /// The pause after a failed proposal, such as on a full disk.
 const RETRY: Duration = Duration::from_millis(50);
 

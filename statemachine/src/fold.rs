@@ -25,6 +25,8 @@ pub(crate) struct Fold<'a> {
     events: Vec<JobEvent>,
     /// What the job held before, noted only if that changes.
     footprint: Option<Footprint>,
+    /// The ranks that this fact has ended.
+    exited: RankSet,
 }
 
 /// A job's claims on nodes.
@@ -42,7 +44,7 @@ impl Footprint {
 
 impl<'a> Fold<'a> {
     pub fn new(job: &'a mut Job, now: Time) -> Self {
-        Self { job, now, events: Vec::new(), footprint: None }
+        Self { job, now, events: Vec::new(), footprint: None, exited: RankSet::default() }
     }
 
     /// The events, and the job's earlier footprint if it has changed.
@@ -53,6 +55,9 @@ impl<'a> Fold<'a> {
     pub fn emit(&mut self, change: Change) {
         if change.moves_resources() {
             self.footprint.get_or_insert_with(|| Footprint::of(self.job));
+        }
+        if let Change::Exited { exited, .. } = &change {
+            self.exited.extend_with(&exited.ranks);
         }
         let (job, attempt) = (self.job.id, self.job.attempt);
         self.job.evolve(self.now, &change);

@@ -48,7 +48,20 @@ impl<T> RangeSet<T> {
 
     /// Adds every member of `other`.
     pub fn extend_with(&mut self, other: &Self) {
-        other.ranges().for_each(|range| self.insert_range(range));
+        if other.ranges.len() <= 1 {
+            return other.ranges().for_each(|range| self.insert_range(range));
+        }
+        // The later ranges are set aside, so that they move once and not for every insertion.
+        let own = std::mem::take(&mut self.ranges);
+        self.ranges.reserve(own.len() + other.ranges.len());
+        let mut later = &own[..];
+        for range in other.ranges() {
+            let (reached, rest) = later.split_at(later.partition_point(|it| it.start <= range.end));
+            self.ranges.extend_from_slice(reached);
+            self.insert_range(range);
+            later = rest;
+        }
+        self.ranges.extend_from_slice(later);
     }
 
     /// Removes every member of `other`.

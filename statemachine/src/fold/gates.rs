@@ -50,9 +50,11 @@ impl Fold<'_> {
         let gone = gates.arrived(&GateName::Terminated);
         let mut settled = Vec::new();
         for (gate, round) in gates.waiting().filter(|(gate, _)| **gate != GateName::Terminated) {
+            // An older round has been checked against all that went before.
+            let suspects = if round.since < self.now { Some(&self.exited) } else { gone };
             if round.arrived.len() == size && !self.job.held.contains(gate) {
                 settled.push((gate.clone(), round.number, None));
-            } else if let Some(gone) = gone.filter(|gone| !gone.is_subset(&round.arrived)) {
+            } else if let Some(gone) = suspects.filter(|gone| !gone.is_subset(&round.arrived)) {
                 let failure = GateFailure { missing: round.missing(size), timed_out: false };
                 settled.push((
                     gate.clone(),
