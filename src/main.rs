@@ -2,6 +2,7 @@
 
 mod access;
 mod agent;
+mod allocator;
 mod cluster;
 mod command;
 mod context;

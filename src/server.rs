@@ -9,7 +9,7 @@ use forte_registry::{
     raft::{self, Stop},
 };
 use forte_statemachine::Span;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use serde::{Deserialize, Serialize};
 use tokio::{
     net::TcpListener,
@@ -101,6 +101,9 @@ impl Tuning {
 /// Serves until SIGTERM or SIGINT, and then hands leadership over before it stops.
 pub fn main(dir: &Path) -> Result<ExitCode> {
     let (daemon, settings) = Daemon::enter(dir, SETTINGS_FILE)?;
+    crate::allocator::favour_throughput();
+    // sled leaves the modes of its files to this.
+    umask(0o077.into());
     // Every agent, client and subscriber takes a descriptor.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })

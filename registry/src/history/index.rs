@@ -4,7 +4,7 @@
 //! durable and a damaged database can panic it, so one is never reopened: each run of the server
 //! builds its own from history.
 
-use std::{collections::HashMap, fs, io, os::unix::fs::PermissionsExt, path::Path};
+use std::{collections::HashMap, fs, io, path::Path};
 
 use crate::{Event, Seq, segment::disk};
 
@@ -26,16 +26,9 @@ impl Index {
         if dir.exists() {
             fs::remove_dir_all(dir)?;
         }
-        disk::create_dir(&dir.join("blobs"))?;
+        disk::create_dir(dir)?;
         let config = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES);
         let closed = config.flush_every_ms(Some(FLUSH_EVERY_MS)).open()?;
-        // sled leaves its files' modes to the umask.
-        for entry in fs::read_dir(dir)? {
-            let path = entry?.path();
-            if path.is_file() {
-                fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
-            }
-        }
         Ok(Self { through, open: HashMap::new(), closed })
     }
 

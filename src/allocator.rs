@@ -1,0 +1,59 @@
+//! The C library's allocator, except in a server.
+//!
+//! A third of a busy server's time would go to that one, so it uses mimalloc. But mimalloc spreads
+//! a small heap over many pages, and faulting those in would add a tenth to a launch.
+#![allow(unsafe_code)]
+
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use mimalloc::MiMalloc;
+
+struct Allocator {
+    serving: AtomicBool,
+}
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator { serving: AtomicBool::new(false) };
+
+/// Takes all further memory from mimalloc. Call it before starting a thread.
+pub fn favour_throughput() {
+    ALLOCATOR.serving.store(true, Relaxed);
+}
+
+impl Allocator {
+    fn current(&self) -> &'static dyn GlobalAlloc {
+        if self.serving.load(Relaxed) { &MiMalloc } else { &System }
+    }
+
+    fn owner(&self, block: *mut u8) -> &'static dyn GlobalAlloc {
+        // SAFETY: this only looks the address up, and any address will do.
+        let is_mimalloc = || unsafe { libmimalloc_sys::mi_any_heap_contains(block.cast()) };
+        if self.serving.load(Relaxed) && is_mimalloc() { &MiMalloc } else { &System }
+    }
+}
+
+// SAFETY: both are allocators, and each block goes back to the one that it came from.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promises are passed on, here and below.
+        unsafe { self.current().alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as above.
+        unsafe { self.current().alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { self.owner(block).dealloc(block, layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: as above.
+        unsafe { self.owner(block).realloc(block, layout, size) }
+    }
+}
