@@ -137,6 +137,12 @@ pub fn main(mut args: Vec<OsString>) -> ExitCode {
     if args.get(1).is_some_and(|word| word == forte_launcher::starters::OUTPOST_COMMAND) {
         return outpost::main(args.get(2));
     }
+    execute(args)
+}
+
+/// Kept apart, since its stack frame takes a dozen page faults that a launch can do without.
+#[inline(never)]
+fn execute(args: Vec<OsString>) -> ExitCode {
     let Cli { context, command } = Cli::parse_from(args);
     let status = match command {
         Command::Run => Ok(run::main(Flavor::Run, &[])),
@@ -172,6 +178,8 @@ fn as_launch(args: &[OsString]) -> Option<(Flavor, Vec<OsString>)> {
 }
 
 /// Runs `work` on this thread, and does not wait for what it leaves behind, such as a stuck write.
+// Inlined, every caller's frame would hold every future that it might run.
+#[inline(never)]
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(Error::io("start"))?;

@@ -235,7 +235,7 @@ impl Server {
     /// Serves a connection, and says whether it may have more to read.
     fn serve(&mut self, id: ConnectionId) -> bool {
         let Some(socket) = self.sockets.get_mut(&id) else { return false };
-        let mut buffer = [MaybeUninit::uninit(); 64 << 10];
+        let mut buffer = [MaybeUninit::uninit(); 8 << 10];
         match socket.read(&mut buffer, self.epoll.as_fd()) {
             Ok([]) => return false,
             Ok(bytes) if self.service.receive(id, bytes).is_ok() => return true,
