@@ -192,9 +192,11 @@ fn jobs_keep_off_a_node_whose_agent_has_gone_and_wait_if_they_need_it() {
 #[test]
 fn a_job_waits_for_a_node_that_is_late_and_names_it() {
     let site = cluster(1);
-    site.run("--host node1,nod2", "true").finish().exits(2).says("no node named nod2");
-    site.run("--host nod2 --startup-timeout 0.2", "true").finish().exits(2).says("nod2");
-    let running = site.run("--host node1,node2 --startup-timeout 10m", "echo $FORTE_NODE").start();
+    site.run("--host nod2 --startup-timeout 0.2", "true")
+        .finish()
+        .exits(2)
+        .says("no node named nod2");
+    let running = site.run("--host node1,node2", "echo $FORTE_NODE").start();
     running.wait_for_stderr("waiting for node node2");
     site.forte("cluster up cluster --nodes 2 --slots 1").finish().ok();
     assert_eq!(running.finish().ok().sorted_lines(), ["node1", "node2"]);

@@ -23,6 +23,8 @@ const FACTS_PER_PASS: usize = 256;
 /// How long a child waits for room. Its parent is blocked meanwhile, and may itself be what the
 /// jobs in the way are waiting for.
 const CHILD_PATIENCE: Span = Span::from_secs(10);
+/// How long a job waits for a node that has never joined: it may be booting, or its name mistyped.
+const JOIN_PATIENCE: Span = Span::from_secs(60);
 
 /// What one pass leaves for the next.
 #[derive(Default)]
@@ -33,6 +35,7 @@ pub struct Schedule {
     /// The jobs that are not worth trying until `node_changes` moves on.
     awaiting_nodes: BTreeSet<JobId>,
     node_changes: u64,
+    last_pass: Time,
     unlinked: Unlinked,
 }
 
@@ -56,6 +59,7 @@ impl Schedule {
     pub fn plan(&mut self, state: &State, now: Time, nodes_return: bool) -> Vec<Fact> {
         (self.openings, self.retry_at) = (Some(state.openings()), None);
         let earlier = mem::take(&mut self.awaiting_nodes);
+        let last_pass = mem::replace(&mut self.last_pass, now);
         let same_nodes =
             mem::replace(&mut self.node_changes, state.node_changes()) == state.node_changes();
         let mut jobs = state.urgent().chain(state.queue()).peekable();
@@ -68,12 +72,13 @@ impl Schedule {
             Pass { state, now, nodes_return, unlinked, ledger, basis, facts: Vec::new() };
         for job in jobs {
             let join_by = join_limit(job);
+            let is_out_of_time = last_pass < join_by && join_by <= now;
             let wait = if !job.is_queued() {
                 job.run.homeless.iter().for_each(|rank| pass.relocate(job, rank));
                 None
             } else if job.run.not_before > now {
                 Some(Wait::Until(job.run.not_before))
-            } else if same_nodes && earlier.contains(&job.id) && join_by.is_none_or(|at| at > now) {
+            } else if same_nodes && earlier.contains(&job.id) && !is_out_of_time {
                 Some(Wait::ForNodes)
             } else {
                 pass.place(job)
@@ -81,7 +86,9 @@ impl Schedule {
             match wait {
                 Some(Wait::ForNodes) => {
                     self.awaiting_nodes.insert(job.id);
-                    join_by.filter(|&at| at > now).into_iter().for_each(|at| self.retry_by(at));
+                    if join_by > now {
+                        self.retry_by(join_by);
+                    }
                 }
                 Some(Wait::Until(time)) => self.retry_by(time),
                 Some(Wait::ForJobs) | None => {}
@@ -116,20 +123,18 @@ pub fn overdue(state: &State, now: Time) -> impl Iterator<Item = Fact> {
 pub fn admit(state: &State, spec: &JobSpec) -> Result<(), PlacementError> {
     let nodes = Ledger::new(state, |_| idle_unless(false));
     match placement::place(&spec.request(None), &nodes.candidates()) {
-        Err(error) if !awaits_a_new_node(&error, state, spec) => Err(error),
+        Err(error) if !awaits_a_new_node(&error, state) => Err(error),
         _ => Ok(()),
     }
 }
 
-/// A name that the cluster has never had is a mistake, unless the job says how long to wait for it.
-fn awaits_a_new_node(error: &PlacementError, state: &State, spec: &JobSpec) -> bool {
-    let is_unknown = matches!(error, PlacementError::UnknownHost(_));
-    (is_unknown && spec.ending.startup_timeout.is_some()) || state.nodes().next().is_none()
+fn awaits_a_new_node(error: &PlacementError, state: &State) -> bool {
+    matches!(error, PlacementError::UnknownHost(_)) || state.nodes().next().is_none()
 }
 
 /// When a job stops waiting for a node that has never joined.
-fn join_limit(job: &Job) -> Option<Time> {
-    Some(job.submitted + job.spec.ending.startup_timeout?)
+fn join_limit(job: &Job) -> Time {
+    job.submitted + job.spec.ending.startup_timeout.unwrap_or(JOIN_PATIENCE)
 }
 
 struct Pass<'a> {
@@ -185,7 +190,7 @@ impl<'a> Pass<'a> {
                 Err(error) => error,
                 Ok(())
                     if matches!(error, PlacementError::UnknownHost(_))
-                        && join_limit(job).is_some_and(|at| at <= self.now) =>
+                        && join_limit(job) <= self.now =>
                 {
                     error
                 }
@@ -335,12 +340,23 @@ mod tests {
     fn any_number_of_jobs_that_await_a_node_hold_up_nobody() {
         let mut queue = Queue::default();
         queue.join("a");
-        let spec = json!({"plan": {"hosts": [{"name": "b"}]}, "ending": {"startup_timeout": 60}});
+        let spec = json!({"plan": {"hosts": [{"name": "b"}]}});
         (0..600).for_each(|_| queue.submit(4, spec.clone()));
         queue.submit(1, json!({}));
         assert_eq!(queue.placed_at(Time(0)), [601]);
         queue.join("b");
         assert_eq!(queue.placed_at(Time(0)), [1, 601]);
+    }
+
+    #[test]
+    fn a_node_that_never_joins_is_not_awaited_for_ever() {
+        let mut queue = Queue::default();
+        queue.join("a");
+        queue.submit(1, json!({"plan": {"hosts": [{"name": "mistyped"}]}}));
+        for (now, waits) in [(Time(0), true), (Time(0) + JOIN_PATIENCE, false)] {
+            assert!(queue.placed_at(now).is_empty());
+            assert_eq!(queue.0.job(JobId(1)).is_some(), waits);
+        }
     }
 
     #[test]
