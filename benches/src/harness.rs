@@ -75,7 +75,7 @@ impl Bench {
     /// The binary to time.
     pub fn binary(&self) -> PathBuf {
         let beside = || std::env::current_exe().unwrap_or_default().with_file_name("forte");
-        self.forte.clone().unwrap_or_else(beside)
+        self.forte.as_ref().and_then(|path| std::path::absolute(path).ok()).unwrap_or_else(beside)
     }
 
     /// `forte` with these arguments.

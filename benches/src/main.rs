@@ -2,6 +2,7 @@
 //!
 //! `cargo build --release --workspace && target/release/forte-benches all`
 
+mod breadth;
 pub mod etcd;
 mod failover;
 pub mod harness;
@@ -46,6 +47,7 @@ const COMPARISONS: &[(&str, Comparison)] = &[
     ("throughput", throughput::compare),
     ("scale", scale::nodes),
     ("history", scale::history),
+    ("breadth", breadth::compare),
     ("failover", failover::compare),
 ];
 

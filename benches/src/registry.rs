@@ -10,6 +10,7 @@ use forte_statemachine::{GateName, JobId, Rank};
 use futures_util::future::try_join_all;
 use tokio::runtime::Runtime;
 
+pub use self::workloads::share;
 use self::workloads::{OfEtcd, OfForte, Workload, barriers, fill};
 use crate::{
     etcd::Etcd,
@@ -72,6 +73,13 @@ pub fn keys(bench: &Bench) -> Result<()> {
         pair.race_alike(
             &format!("{count} puts, {clients} at a time"),
             Workload::Puts { count, clients },
+        )?;
+    }
+    for (count, clients) in [(20_000, 64), (20_000, 256)] {
+        pair.race(
+            &format!("{count} puts, {clients} at a time, a request for each"),
+            async || pair.forte.put_over_plain_http(count, clients).await,
+            async || Workload::Puts { count, clients }.run(&pair.etcd).await,
         )?;
     }
     for (count, clients) in [(2000, 1), (20_000, 64)] {

@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::{runtime::Runtime, time::sleep};
 
 use self::fleet::{Fleet, SLOTS};
-use crate::harness::{Bench, Cluster, Result, heading, largest, milliseconds, row};
+use crate::harness::{Bench, Cluster, Result, access, heading, largest, milliseconds, row};
 
 const LIMIT: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_millis(10);
@@ -70,11 +70,11 @@ impl<'a> Site<'a> {
         })
     }
 
-    /// The 99th percentile of status queries, made for as long as `goes_on` says.
-    async fn status_p99(
+    /// The median and 99th percentile of status queries, made for as long as `goes_on` says.
+    async fn status_times(
         &self,
         mut goes_on: impl FnMut(Option<JobState>) -> Option<JobId>,
-    ) -> Result<Duration> {
+    ) -> Result<String> {
         let (mut samples, mut state) = (Vec::new(), None);
         while let Some(job) = goes_on(state) {
             let begun = Instant::now();
@@ -83,7 +83,8 @@ impl<'a> Site<'a> {
             sleep(Duration::from_millis(1)).await;
         }
         samples.sort_unstable();
-        Ok(samples.get(samples.len() * 99 / 100).copied().unwrap_or_default())
+        let at = |percent| samples.get(samples.len() * percent / 100).copied().unwrap_or_default();
+        Ok([50, 99].map(|percent| milliseconds(at(percent))).join(", "))
     }
 
     async fn submit_many(&self, count: usize, spec: &JobSpec) -> Result<JobId> {
@@ -117,7 +118,7 @@ pub fn nodes(bench: &Bench) -> Result<()> {
     let columns = [
         "Nodes",
         "Job",
-        "Status p99",
+        "Status p50, p99",
         "Peak memory",
         "Disk writes",
         "Idle CPU",
@@ -135,8 +136,8 @@ pub fn nodes(bench: &Bench) -> Result<()> {
         let cores = (cpu_ticks()? - before) as f64 / ticks_per_second / IDLE.as_secs_f64();
 
         let before = written()?;
-        let (took, p99) = site.fill(async |job| {
-            site.status_p99(|state| Some(job).filter(|_| !state.is_some_and(JobState::has_ended)))
+        let (took, status) = site.fill(async |job| {
+            site.status_times(|state| Some(job).filter(|_| !state.is_some_and(JobState::has_ended)))
                 .await
         })?;
         let (written, memory) = ((written()? - before) / 3, largest(&servers, "VmHWM:")?);
@@ -158,7 +159,7 @@ pub fn nodes(bench: &Bench) -> Result<()> {
         row([
             nodes.to_string(),
             milliseconds(took),
-            milliseconds(p99),
+            status,
             format!("{memory} MiB"),
             format!("{} KiB", written >> 10),
             format!("{cores:.2} cores"),
@@ -193,22 +194,25 @@ pub fn history(bench: &Bench) -> Result<()> {
     })?;
 
     let mut jobs = (1..=ENDED + 10_000).step_by(53).map(JobId);
-    let p99 = site.run(site.status_p99(|_| jobs.next()))?;
-    row(["Status of any job, p99".to_owned(), milliseconds(p99)]);
+    let status = site.run(site.status_times(|_| jobs.next()))?;
+    row(["Status of any job, p50, p99".to_owned(), status]);
     row(["Peak memory".to_owned(), format!("{} MiB", largest(&site.servers()?, "VmHWM:")?)]);
-    timed("`forte jobs`", &|| bench.time(&mut site.cluster.forte("jobs")).map(drop))?;
-
-    let servers = site.servers()?.into_iter().filter_map(|pid| Pid::from_raw(pid.cast_signed()));
-    for server in servers {
-        kill_process(server, Signal::KILL)?;
-        while rustix::process::test_kill_process(server).is_ok() {
-            std::thread::sleep(POLL);
-        }
-    }
-    timed("`cluster up` after all three servers are killed", &|| {
-        bench.time(site.cluster.forte("cluster up").arg(site.cluster.dir())).map(drop)
+    timed("`forte jobs`, listing them all", &|| {
+        bench.time(&mut site.cluster.forte("jobs")).map(drop)
     })?;
-    timed("Then the oldest job's status", &|| {
-        site.run(async { Ok(site.client.job(JobId(1)).await.map(drop)?) })
-    })
+
+    let view = site.run(async { Ok(site.client.cluster().await?) })?;
+    let server = view.servers.first().ok_or("no server")?;
+    let pid = server.pid.and_then(|pid| Pid::from_raw(pid.cast_signed())).ok_or("no process")?;
+    kill_process(pid, Signal::KILL)?;
+    while rustix::process::test_kill_process(pid).is_ok() {
+        std::thread::sleep(POLL);
+    }
+    let alone = Client::new([server.endpoint.clone()], access(site.cluster.dir())?.1);
+    let status = |job| site.run(async { Ok(alone.job(JobId(job)).await.map(drop)?) });
+    timed("A killed server is started, and answers for a queued job", &|| {
+        bench.time(site.cluster.forte("cluster up").arg(site.cluster.dir()))?;
+        status(ENDED + 2)
+    })?;
+    timed("Then for the oldest job, from its rebuilt index", &|| status(1))
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use forte_api::{Client, Events, KeyQuery, WatchStart};
+use forte_api::{Client, Events, KeyQuery, WatchStart, client::Call};
 use forte_registry::{Json, Operation, Txn};
 use futures_util::{future::try_join_all, try_join};
 
@@ -40,6 +40,15 @@ fn value() -> String {
 impl OfForte {
     pub fn new(client: Client) -> Result<Self> {
         Ok(Self(client, value().parse()?))
+    }
+
+    /// Puts as a client that does not batch them would.
+    pub async fn put_over_plain_http(&self, count: usize, clients: usize) -> Result<Duration> {
+        let put = async |n: usize| {
+            let call = Call::put(format!("/v1/kv/{}", key(n % KEYS))).bytes(value());
+            Ok(self.0.fetch(call).await.map(drop)?)
+        };
+        share(count, clients, put).await
     }
 }
 

@@ -62,6 +62,8 @@ impl Drop for Fleet {
 impl Part {
     /// Runs the agents until standard input closes.
     pub fn run(self) -> Result<()> {
+        // Real agents would have cores of their own, and not take the servers' turns.
+        rustix::process::nice(19)?;
         let (endpoints, dialer) = access(&self.cluster)?;
         let numbers: Range<u32> = self.first..self.end;
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
