@@ -186,12 +186,6 @@ impl<P: Projection> Registry<P> {
     ) -> Result<Vec<Event>, Error> {
         self.member.history.closed_jobs(before.unwrap_or(u64::MAX), limit).await
     }
-
-    /// One job's closing event, which may answer even when [`events_of`](Self::events_of) cannot.
-    pub async fn closing_event(&self, job: u64) -> Result<Option<Event>, Error> {
-        let mut latest = self.closed_jobs(job.checked_add(1), 1).await?;
-        Ok(latest.pop().filter(|event| event.job == Some(job)))
-    }
 }
 
 fn encode(value: &impl serde::Serialize) -> Result<Vec<u8>, Error> {

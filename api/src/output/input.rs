@@ -3,7 +3,7 @@
 use axum::extract::State;
 use forte_launcher::{
     node::Input,
-    output::{self, INPUT_PIECE_BYTES, InputError},
+    output::{self, INPUT_PIECE_BYTES},
 };
 use forte_statemachine::JobId;
 use serde::{Deserialize, Serialize};
@@ -73,11 +73,6 @@ async fn write_input(
 }
 
 impl Client {
-    /// Passes this process's standard input to a job, until it ends or no rank reads it.
-    pub async fn forward_stdin(&self, job: JobId) -> Result<(), InputError<ClientError>> {
-        output::send_stdin(|input| self.write_input(job, input)).await
-    }
-
     /// Writes one piece to a job's standard input, and says whether any rank will read more.
     pub async fn write_input(&self, job: JobId, input: Input) -> Result<bool, ClientError> {
         let Input { writer, offset, bytes, last } = input;

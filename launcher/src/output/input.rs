@@ -15,7 +15,6 @@ use futures_util::future::try_join_all;
 use rustix::{
     buffer::spare_capacity,
     event::{PollFd, PollFlags, poll},
-    fs::{FileType, fstat, makedev},
     io::Errno,
     process::getpgrp,
     stdio::stdin,
@@ -79,23 +78,12 @@ fn readers(job: &Job) -> Option<Vec<NodeName>> {
     (job.run.step >= Step::Launch).then(|| shares.map(|(node, _)| node.clone()).collect())
 }
 
-/// Passes this process's standard input to `job`, in the same process.
-pub async fn forward_stdin(runtime: Runtime, job: JobId) -> Result<(), InputError<Error>> {
-    send_stdin(|input| write_input(&runtime, job, input)).await
-}
-
 /// Gives this process's standard input to `send` piece by piece, until it ends or `send` says that
 /// nobody reads it. It is read on a thread that never delays the process's exit.
 pub async fn send_stdin<E, F: Future<Output = Result<bool, E>>>(
     send: impl Fn(Input) -> F,
 ) -> Result<(), InputError<E>> {
     let (writer, mut offset) = (Uuid::new_v4(), 0);
-    // Scripts and batch systems mostly give no input, which needs no thread.
-    if is_null() {
-        let end = Input { writer, offset, bytes: Bytes::new(), last: true };
-        return send(end).await.map(drop).map_err(InputError::Send);
-    }
-
     let (pieces, mut read) = mpsc::channel(1);
     std::thread::Builder::new().name("stdin".into()).spawn(move || {
         while let piece = read_piece()
@@ -115,11 +103,6 @@ pub async fn send_stdin<E, F: Future<Output = Result<bool, E>>>(
         offset += length;
     }
     outcome
-}
-
-fn is_null() -> bool {
-    let null = (FileType::CharacterDevice, makedev(1, 3));
-    fstat(stdin()).is_ok_and(|it| (FileType::from_raw_mode(it.st_mode), it.st_rdev) == null)
 }
 
 /// What standard input has to give; nothing at its end.

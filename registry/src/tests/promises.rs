@@ -146,7 +146,7 @@ async fn history_in_memory_is_bounded_and_keeps_the_events_of_open_jobs() {
     assert!(matches!(registry.events_of(2, None).await, Err(Error::Compacted { .. })));
     let events = registry.events_of(1, None).await.unwrap();
     assert_eq!(events.iter().map(|event| event.seq).collect::<Vec<_>>(), [Seq(1), end]);
-    assert_eq!(registry.closing_event(1).await.unwrap().as_ref(), events.last());
+    assert_eq!(registry.closed_jobs(Some(2), 1).await.unwrap().first(), events.last());
 }
 
 #[tokio::test]
