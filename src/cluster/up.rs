@@ -184,9 +184,8 @@ impl Up {
             return Err(ClusterError::ServerCount(roster.servers.len()));
         }
         roster.tuning = self.tuning.or(roster.tuning);
-        // On loopback, only the founders' ports can be chosen.
-        let ports = self.start.ports.clone().filter(|_| !is_new);
-        let for_hosts = StartOptions { ports, ..self.start.clone() };
+        // The founders' ports can be chosen on loopback too, and the same line must work again.
+        let for_hosts = StartOptions { ports: None, ..self.start.clone() };
         let listed = match (&mut roster.hosts, listed) {
             (Some(_), _) if self.nodes.is_some() => return Err(ClusterError::OnHosts),
             (Some(hosts), listed) => {
