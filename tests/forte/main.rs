@@ -11,6 +11,7 @@ mod endings;
 mod environment;
 mod examples;
 mod failover;
+mod formats;
 mod gates;
 mod hosts;
 mod http;
