@@ -3,14 +3,14 @@
 //! It keeps nothing that matters. Each term starts from the log and from what agents say again,
 //! and the fold rejects whatever a deposed head decided too late. The decisions themselves are
 //! pure: [`schedule`] places jobs, [`liveness`] judges silence, and [`orders`] works out what to
-//! tell a node. This file and [`session`] only feed them.
+//! tell a node. This file and [`serve`] only feed them.
 
 mod agents;
 mod inbox;
-mod ledger;
 mod liveness;
 mod orders;
 mod schedule;
+mod serve;
 mod session;
 #[cfg(test)]
 mod simulation;
@@ -27,7 +27,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, MissedTickBehavior};
 use uuid::Uuid;
 
-pub(crate) use self::{agents::Agents, schedule::admit, session::serve_agent};
+pub(crate) use self::{agents::Agents, schedule::admit, serve::serve_agent};
 use self::{inbox::Inbox, liveness::Liveness};
 use crate::{Runtime, pmi};
 
@@ -72,9 +72,7 @@ pub(crate) async fn run(runtime: Runtime) {
 
 async fn lead(runtime: &Runtime, won: Leadership) {
     // Until then, entries of earlier terms may be missing from the state.
-    while runtime.registry().barrier().await.is_err() {
-        tokio::time::sleep(RETRY).await;
-    }
+    catch_up(runtime).await;
     let (number, hub) = (won.term, pmi::Hub::new(runtime.clone()));
     let term = Arc::new(Term { number, inbox: Inbox::default(), hub, worlds: Mutex::default() });
     runtime.term().send_replace(Some(term.clone()));
@@ -85,6 +83,13 @@ async fn lead(runtime: &Runtime, won: Leadership) {
         term.inbox.judge(vec![Fact::HeadChanged { leader: leader.0, term: number }]);
     }
     tokio::join!(wake_sessions(runtime), watch_nodes(runtime, &term), propose(runtime, &term));
+}
+
+/// Waits until this server has applied all that is committed, however long that takes.
+async fn catch_up(runtime: &Runtime) {
+    while runtime.registry().barrier().await.is_err() {
+        tokio::time::sleep(RETRY).await;
+    }
 }
 
 /// Tells each session when its node's orders may have changed.

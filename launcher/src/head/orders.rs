@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use forte_registry::net::{Endpoint, Token};
 use forte_statemachine::{
-    Directive, Job, RankSet, Registration, RunId, Span, State, placement::NodeShare,
+    Directive, Job, NodeName, RankSet, Registration, RunId, Span, State, placement::NodeShare,
 };
 
 use crate::{
@@ -50,30 +50,33 @@ impl Orders {
                 Some(told) if told == directive => {}
                 Some(_) => orders.push(ToAgent::Direct(run, directive.clone())),
                 None => {
-                    let ((world, token), first) = (equip(job), job.first_share(node).cloned());
-                    let assignment = Assignment {
-                        run,
-                        node: node.clone(),
-                        spec: state.secret_spec(job.id).unwrap_or(&job.spec).clone(),
-                        app_sizes: job
-                            .run
-                            .placement
-                            .iter()
-                            .flat_map(|it| it.app_sizes.clone())
-                            .collect(),
-                        share: first
-                            .unwrap_or_else(|| NodeShare::new(node.clone(), RankSet::default())),
-                        world,
-                        token,
-                        checkpoint: job.checkpoint.clone(),
-                        torch: Briefing::of(job, node, state),
-                    };
+                    let assignment = assignment(state, job, node, equip(job));
                     orders.push(ToAgent::Assign(assignment.into(), directive.clone()));
                 }
             }
             self.told.insert(run, directive);
         }
         stale.into_keys().map(ToAgent::Release).chain(orders).collect()
+    }
+}
+
+fn assignment(
+    state: &State,
+    job: &Job,
+    node: &NodeName,
+    (world, token): (Arc<World>, Token),
+) -> Assignment {
+    let no_ranks = || NodeShare::new(node.clone(), RankSet::default());
+    Assignment {
+        run: job.run_id(),
+        node: node.clone(),
+        spec: state.secret_spec(job.id).unwrap_or(&job.spec).clone(),
+        app_sizes: job.run.placement.iter().flat_map(|it| it.app_sizes.clone()).collect(),
+        share: job.first_share(node).cloned().unwrap_or_else(no_ranks),
+        world,
+        token,
+        checkpoint: job.checkpoint.clone(),
+        torch: Briefing::of(job, node, state),
     }
 }
 

@@ -1,4 +1,4 @@
-//! A head for one term: the real decisions, fed as `head.rs` and `session.rs` feed them.
+//! A head for one term: the real decisions, fed as `head.rs` and `serve.rs` feed them.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 

@@ -8,24 +8,22 @@ use forte_statemachine::{
 };
 
 /// Every node, by name.
-pub struct Ledger<'a>(Vec<(&'a Node, Cow<'a, Usage>)>);
+pub struct Capacity<'a>(Vec<(&'a Node, Cow<'a, Usage>)>);
 
-/// The usage of an idle node, or of one that is `away`.
-pub fn idle_unless(away: bool) -> Cow<'static, Usage> {
-    Cow::Owned(if away { Usage::unavailable() } else { Usage::default() })
-}
-
-impl<'a> Ledger<'a> {
-    pub fn new(state: &'a State, usage: impl Fn(&'a Node) -> Cow<'a, Usage>) -> Self {
+impl<'a> Capacity<'a> {
+    /// The nodes as they are.
+    pub fn current(state: &'a State) -> Self {
+        let usage = |node: &'a Node| match node.state() {
+            NodeState::Up => Cow::Borrowed(&node.usage),
+            _ => Cow::Owned(Usage::unavailable()),
+        };
         Self(state.nodes().map(|node| (node, usage(node))).collect())
     }
 
-    /// The nodes as they are.
-    pub fn current(state: &'a State) -> Self {
-        Self::new(state, |node| match node.state() {
-            NodeState::Up => Cow::Borrowed(&node.usage),
-            _ => idle_unless(true),
-        })
+    /// The nodes as if no job ran, with no room on any that `is_away`.
+    pub fn idle(state: &'a State, is_away: impl Fn(&Node) -> bool) -> Self {
+        let usage = |node| if is_away(node) { Usage::unavailable() } else { Usage::default() };
+        Self(state.nodes().map(|node| (node, Cow::Owned(usage(node)))).collect())
     }
 
     /// The same, with no room on these nodes.
