@@ -7,7 +7,7 @@ use std::{
 };
 
 use forte_launcher::{
-    node::{self, Agent, Jobs, Nursery},
+    node::{self, Agent, Nursery, OnStop},
     resources,
 };
 use forte_registry::net::{ClusterId, Endpoint, Token};
@@ -118,6 +118,6 @@ async fn work(daemon: &Daemon, mut settings: Settings, nursery: Nursery) -> Resu
         () = remember => {}
         () = stop => {}
     }
-    agent.stop(Jobs::Leave).await;
+    agent.stop(OnStop::LeaveJobs).await;
     Ok(())
 }

@@ -11,7 +11,6 @@
 
 mod error;
 mod head;
-mod link;
 pub mod node;
 pub mod output;
 pub mod pmi;

@@ -5,7 +5,7 @@
 //!               ╚═══════════════════════╝
 //! ```
 //!
-//! The [`Agent`] talks to the servers, and decides through its [`Core`]. The [`Nursery`] forks a
+//! The [`Agent`] talks to the servers, and decides in its pure `core`. The [`Nursery`] forks a
 //! shepherd for each run, which owns that run's ranks. Whichever of them is killed, the rest clean
 //! up or carry on:
 //!
@@ -22,13 +22,17 @@ mod core;
 mod litter;
 mod nursery;
 mod shepherd;
+mod socket;
 mod tree;
 mod wire;
 
 pub use self::{
-    agent::{Agent, Config, Error, Jobs, READER_PATIENCE, end_jobs},
-    call::{Answer, CALL_WAIT, Call, Hold, Input, Request},
-    core::{Core, Effect, LinkId},
+    agent::{Agent, Config, Error, OnStop, end_jobs},
+    call::{Answer, Call, Hold, Input, Request},
     nursery::Nursery,
+};
+pub(crate) use self::{
+    call::CALL_WAIT,
+    core::{Core, Effect, LinkId},
     wire::Order,
 };

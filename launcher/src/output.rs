@@ -11,6 +11,8 @@ mod reader;
 pub(crate) mod record;
 pub(crate) mod spool;
 
+use std::time::Duration;
+
 pub use self::{
     cursor::{Cursor, InvalidCursor},
     format::{Format, JsonGap, JsonText, Style},
@@ -20,3 +22,6 @@ pub use self::{
     record::{Batch, Entry, Gap, Origin, Stream, Text},
     spool::{HOLD_WINDOW_BYTES, MIN_SPOOL_BYTES, Page},
 };
+
+/// How long to wait before asking an unreachable node again.
+const RETRY: Duration = Duration::from_millis(50);

@@ -4,6 +4,8 @@
 //! from the one that sent [`ToAgent::Lead`] with the highest term. Every order and report states a
 //! whole desired or observed state, so after a failover both sides simply say everything again.
 
+mod link;
+
 use std::sync::Arc;
 
 use forte_registry::net::{Endpoint, Token};
@@ -12,7 +14,7 @@ use forte_statemachine::{
 };
 use serde::{Deserialize, Serialize};
 
-pub use crate::link::Link;
+pub use self::link::Link;
 use crate::{node, pmi, torch};
 
 /// A message from an agent to a server.
@@ -20,8 +22,8 @@ use crate::{node, pmi, torch};
 pub enum FromAgent {
     /// The first message on every link.
     Hello(Box<Registration>),
-    /// A sign of life for the leader, every [`Lead::heartbeat`], and at once on a `Lead` or a leased
-    /// assignment. It is what joins the node.
+    /// A sign of life for the leader, every [`Lead::heartbeat`], and at once on a `Lead` or a
+    /// leased assignment. It is what joins the node.
     ///
     /// The number is the agent's own monotonic clock, and comes back in a renewal.
     Heartbeat(u64),

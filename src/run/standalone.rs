@@ -8,7 +8,7 @@ use std::{future::pending, net::Ipv4Addr, process::ExitCode, time::Duration};
 use forte_api::{Client, JobView};
 use forte_launcher::{
     Config, Request, Runtime,
-    node::{self, Agent, Jobs, Nursery},
+    node::{self, Agent, Nursery, OnStop},
     output::{self, Batch, Query},
     preload::Shelf,
     protocol::Link,
@@ -78,7 +78,10 @@ pub fn run(invocation: &Invocation) -> Result<ExitCode> {
             status = super::see_through(&host, invocation, signals) => status,
             never = away.tell_of_losses() => match never {},
         };
-        tokio::join!(away.stop(), join_all(agents.into_iter().map(|agent| agent.stop(Jobs::End))));
+        tokio::join!(
+            away.stop(),
+            join_all(agents.into_iter().map(|agent| agent.stop(OnStop::EndJobs)))
+        );
         if invocation.client.preload.any() {
             Shelf::of(&token).clear();
         }

@@ -4,6 +4,7 @@ mod calls;
 mod dial;
 mod flock;
 mod ledger;
+mod outbox;
 mod spools;
 mod worker;
 
@@ -23,12 +24,11 @@ use tokio::{
     task::JoinHandle,
 };
 
-pub use self::spools::READER_PATIENCE;
 use self::{
     dial::Dial,
     worker::{Event, Worker},
 };
-use super::{Nursery, wire};
+use super::{Nursery, socket};
 use crate::protocol::{FromAgent, Link, ToAgent};
 
 /// How long ending a node's jobs may take before the agent stops waiting for it.
@@ -49,7 +49,8 @@ pub struct Config {
     /// The address by which other nodes reach this one. If it is loopback, an agent that dials a
     /// server elsewhere uses the address that it dials from.
     pub address: IpAddr,
-    /// How much of each run's output is kept; at least [`MIN_SPOOL_BYTES`](crate::output::MIN_SPOOL_BYTES).
+    /// How much of each run's output is kept; at least
+    /// [`MIN_SPOOL_BYTES`](crate::output::MIN_SPOOL_BYTES).
     pub spool_bytes: u64,
     /// How much output of ended runs is kept in all.
     pub spool_total_bytes: u64,
@@ -94,14 +95,14 @@ pub enum Error {
 
 /// What becomes of an agent's jobs when it stops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Jobs {
+pub enum OnStop {
     /// They run on, for the next agent in the same state directory to adopt.
-    Leave,
+    LeaveJobs,
     /// Their processes are killed and their temporary files removed.
-    End,
+    EndJobs,
 }
 
-/// A running agent. Dropping it is like [`stop`](Self::stop) with [`Jobs::Leave`].
+/// A running agent. Dropping it is like [`stop`](Self::stop) with [`OnStop::LeaveJobs`].
 #[derive(Debug)]
 pub struct Agent {
     worker: JoinHandle<Nursery>,
@@ -164,10 +165,10 @@ impl Agent {
         }
     }
 
-    /// Stops the agent. With [`Jobs::End`], it returns once no process of any job is left.
-    pub async fn stop(self, jobs: Jobs) {
+    /// Stops the agent. With [`OnStop::EndJobs`], it returns once no process of any job is left.
+    pub async fn stop(self, on_stop: OnStop) {
         drop(self.stop);
-        if let (Ok(nursery), Jobs::End) = (self.worker.await, jobs) {
+        if let (Ok(nursery), OnStop::EndJobs) = (self.worker.await, on_stop) {
             if let Some(state) = &self.state {
                 end_jobs(state).await;
             }
@@ -179,10 +180,10 @@ impl Agent {
 /// Ends the jobs that a stopped or dead agent left in `state`, and waits until they are gone.
 pub async fn end_jobs(state: &Path) {
     // A shepherd that loses its agent and cannot be found again ends its run.
-    let end = async |socket: PathBuf| -> io::Result<()> {
-        let connection = wire::at_socket(&socket, UnixStream::connect);
-        fs::remove_file(&socket)?;
-        wire::hang_up(connection?).await
+    let end = async |path: PathBuf| -> io::Result<()> {
+        let connection = socket::at(&path, UnixStream::connect);
+        fs::remove_file(&path)?;
+        socket::hang_up(connection?).await
     };
     let sockets = fs::read_dir(ledger::sockets(state)).into_iter().flatten().flatten();
     let _ = tokio::time::timeout(ENDING_PATIENCE, join_all(sockets.map(|it| end(it.path())))).await;

@@ -29,7 +29,7 @@ use rustix::{
 };
 
 pub(super) use self::system::ChildSignals;
-use super::{litter::Litter, shepherd, tree, wire};
+use super::{litter::Litter, shepherd, socket, tree};
 
 /// The agent's handle on its nursery.
 #[derive(Debug)]
@@ -79,7 +79,7 @@ impl Nursery {
     pub(super) async fn close(self) -> io::Result<()> {
         let Self { pid, requests, first } = self;
         drop(first);
-        wire::hang_up(requests).await?;
+        socket::hang_up(requests).await?;
         waitpid(Some(pid), WaitOptions::empty())?;
         Ok(())
     }

@@ -44,7 +44,7 @@ use self::{connection::Connection, run::Run};
 use super::{
     litter::Litter,
     nursery::ChildSignals,
-    tree,
+    socket, tree,
     wire::{self, FromShepherd, Home, Order, Start, ToShepherd},
 };
 
@@ -194,7 +194,7 @@ impl Shepherd {
     fn listen(&mut self, home: &Home) -> io::Result<()> {
         if self.listener.is_none() {
             let _ = fs::remove_file(&home.socket);
-            let listener = wire::at_socket(&home.socket, UnixListener::bind)?;
+            let listener = socket::at(&home.socket, UnixListener::bind)?;
             fs::set_permissions(&home.socket, Permissions::from_mode(0o600))?;
             listener.set_nonblocking(true)?;
             self.listener = Some((listener, home.socket.clone()));

@@ -99,27 +99,9 @@ impl Input {
     }
 }
 
-/// Calls `using` with a path to the socket at `path` that is short enough for a socket address.
-pub(super) fn at_socket<T>(
-    path: &std::path::Path,
-    using: impl FnOnce(PathBuf) -> std::io::Result<T>,
-) -> std::io::Result<T> {
-    let directory = std::fs::File::open(path.parent().unwrap_or(path))?;
-    let short = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&directory));
-    using(PathBuf::from(short).join(path.file_name().unwrap_or_default()))
-}
-
 /// The report of a run that its node could not even set up.
 pub(super) fn not_started(ranks: RankSet, error: &std::io::Error) -> Report {
     let detail = format!("cannot set up the job: {error}");
     let exited = Exited { ranks, incarnation: 0, exit: Exit::StartFailed, stopped: false, detail };
     Report { exited: vec![exited], ..Report::default() }
-}
-
-/// Says that nothing more will come, and waits until the other end has closed too.
-pub(super) async fn hang_up(socket: std::os::unix::net::UnixStream) -> std::io::Result<()> {
-    socket.shutdown(std::net::Shutdown::Write)?;
-    socket.set_nonblocking(true)?;
-    let mut socket = tokio::net::UnixStream::from_std(socket)?;
-    tokio::io::copy(&mut socket, &mut tokio::io::sink()).await.map(drop)
 }

@@ -3,32 +3,29 @@
 //! Each spool is a lane with one call in flight, so each keeps its order and none starves another.
 //! An attempt's lanes start when those of the attempt before have ended.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+mod lane;
+mod outline;
 
-use forte_statemachine::{Attempt, Job, JobId, RankSet, RunId, Step};
+use std::collections::{BTreeMap, BTreeSet};
+
+use forte_statemachine::{Attempt, Job, JobId, RankSet, RunId};
 use futures_util::{
     FutureExt, Stream, StreamExt,
     future::{BoxFuture, join_all},
     stream::FuturesUnordered,
 };
-use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::{Batch, Cursor, Entry, Gap, Origin, Page, record::decode};
+use self::{
+    lane::{Holder, Lane},
+    outline::{Outline, Version},
+};
+use super::{Batch, Cursor, Entry, Origin};
 use crate::{
     Error, Runtime,
-    node::{Answer, Call, Hold, Request},
+    node::{Call, Hold, Request},
 };
-
-/// How long to wait before asking an unreachable node again.
-pub(super) const RETRY: Duration = Duration::from_millis(50);
-
-/// How long a reader that does not follow waits for a node that is not known to be lost.
-const GLANCE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// What to read.
 #[derive(Clone, Debug, Default)]
@@ -93,57 +90,6 @@ pub async fn keep_hold(runtime: &Runtime, job: JobId, reader: RemoteReader, curs
     }
     // A node that is out of reach is not counting the reader's silence either.
     join_all(calls).await;
-}
-
-#[derive(Clone, Copy)]
-struct Holder {
-    reader: Uuid,
-    remote: bool,
-}
-
-/// What a reader needs to know of a job.
-#[derive(Clone, Debug, PartialEq)]
-struct Outline {
-    spools: Vec<Origin>,
-    children: Vec<JobId>,
-    /// The attempt that may still write, unless the job has ended.
-    current: Option<Attempt>,
-}
-
-impl Outline {
-    fn of(job: &Job) -> Self {
-        let origin = |attempt, node: &_| Origin { job: job.id, attempt, node: Clone::clone(node) };
-        let earlier = (0..).zip(&job.earlier).flat_map(|(attempt, run)| {
-            run.nodes.iter().map(move |node| origin(Attempt(attempt), node))
-        });
-        let launched = job.run.shares.keys().filter(|_| job.run.step >= Step::Launch);
-        Self {
-            spools: earlier.chain(launched.map(|node| origin(job.attempt, node))).collect(),
-            children: job.children.clone(),
-            current: job.ended.is_none().then_some(job.attempt),
-        }
-    }
-
-    /// Changes whenever the outline does, and is cheap enough to check after every entry.
-    fn version(job: &Job) -> (Attempt, bool, usize, usize, bool) {
-        let launched = job.run.step >= Step::Launch;
-        (job.attempt, launched, job.run.shares.len(), job.children.len(), job.ended.is_some())
-    }
-}
-
-/// One spool being read.
-struct Lane {
-    runtime: Runtime,
-    origin: Origin,
-    offset: u64,
-    follow: bool,
-    /// Where the spool ended when first read, so that a glance never chases a fast writer.
-    until: Option<u64>,
-    tail: Option<u64>,
-    /// For a reader in this process, the offset moves with each call.
-    hold: Option<(Holder, u64)>,
-    /// Cancelled once the run is known to have ended.
-    over: CancellationToken,
 }
 
 enum Progress {
@@ -266,11 +212,7 @@ impl Reader {
 }
 
 /// Outlines `job` once it differs from `known`, with a watch for its next change.
-fn watch(
-    runtime: Runtime,
-    job: JobId,
-    known: Option<(Attempt, bool, usize, usize, bool)>,
-) -> Watch {
+fn watch(runtime: Runtime, job: JobId, known: Option<Version>) -> Watch {
     Box::pin(async move {
         let changed = |job: &Job| {
             let version = Some(Outline::version(job));
@@ -281,75 +223,4 @@ fn watch(
             (outline, next)
         }))
     })
-}
-
-impl Lane {
-    /// Reads until there is something to pass on.
-    async fn step(mut self: Box<Self>) -> Progress {
-        let mut unreachable_since = None;
-        let (entries, last, goes_on) = loop {
-            let over = self.over.is_cancelled();
-            if self.is_hopeless(over, unreachable_since) {
-                break (vec![Entry::Gap(Gap::Unreachable)], self.follow, false);
-            }
-            let answer = tokio::select! {
-                biased;
-                answer = self.runtime.call(&self.origin.node, self.call(over)) => answer,
-                // A node that never heard of the run would wait for it.
-                () = async { self.over.cancelled().await; sleep(RETRY).await }, if !over => continue,
-            };
-            match answer {
-                Ok(Answer::Page(page)) => break self.turn(page),
-                Ok(Answer::Gap(gap)) => break (vec![Entry::Gap(gap)], true, false),
-                Ok(_) if self.follow => unreachable_since = None,
-                Ok(_) => break (Vec::new(), false, false),
-                Err(_) => {
-                    unreachable_since.get_or_insert_with(Instant::now);
-                    sleep(RETRY).await;
-                }
-            }
-        };
-        let batch = Batch { origin: self.origin.clone(), entries, next: self.offset, last };
-        Progress::Read(self, batch, goes_on)
-    }
-
-    fn call(&self, over: bool) -> Call {
-        let hold = self.hold.map(|(Holder { reader, remote }, received)| Hold {
-            reader,
-            offset: if remote { received } else { self.offset },
-        });
-        // An ended run's spool is finished a moment later, and that is worth waiting for.
-        let request =
-            Request::Read { offset: self.offset, tail: self.tail, wait: self.follow || over, hold };
-        Call { run: self.origin.run(), over, request }
-    }
-
-    /// The entries of `page`, whether they are the last, and whether the lane goes on.
-    fn turn(
-        &mut self,
-        Page { offset, records, remaining, last }: Page,
-    ) -> (Vec<Entry>, bool, bool) {
-        let skipped = offset.saturating_sub(self.offset);
-        let lost = (self.tail.take().is_none() && skipped > 0)
-            .then_some(Gap::Overwritten { bytes: skipped });
-        let mut entries = Vec::from_iter(lost.map(Entry::Gap));
-        self.offset = offset.saturating_add(records.len() as u64);
-        if decode(records, &mut entries).is_none() {
-            entries.push(Entry::Gap(Gap::Unreadable));
-            return (entries, true, false);
-        }
-        let until = *self.until.get_or_insert(self.offset.saturating_add(remaining));
-        (entries, last, !last && (self.follow || self.over.is_cancelled() || self.offset < until))
-    }
-
-    /// Whether to give up on the node, which this server may have had no link to for a while.
-    fn is_hopeless(&self, over: bool, unreachable_since: Option<Instant>) -> bool {
-        let node = self.origin.node.as_str();
-        let is_lost = || self.runtime.view(|state| state.node(node).is_none_or(|node| node.lost));
-        // Agents dial every server, so by then another server is no more likely to reach it.
-        let patience =
-            if self.follow { 2 * self.runtime.config().node_timeout } else { GLANCE_PATIENCE };
-        let is_overdue = unreachable_since.is_some_and(|since| since.elapsed() > patience);
-        (over || !self.follow) && (is_overdue || is_lost())
-    }
 }

@@ -3,7 +3,7 @@
 use std::{fs::File, io::Write, os::fd::AsRawFd, path::PathBuf, process::ExitCode, time::Duration};
 
 use forte_launcher::{
-    node::{self, Agent, Jobs, Nursery},
+    node::{self, Agent, Nursery, OnStop},
     preload::Shelf,
     protocol::Link,
     resources,
@@ -54,7 +54,7 @@ pub async fn be_agent(mut post: Post, order: AgentOrder, nursery: Nursery) -> Re
         () = pulse::watch(ours.rx, to_agent, endpoint) => {}
         () = stop => {}
     }
-    agent.stop(Jobs::End).await;
+    agent.stop(OnStop::EndJobs).await;
     shelf.iter().for_each(Shelf::clear);
     Ok(ExitCode::SUCCESS)
 }

@@ -1,4 +1,3 @@
-
 use std::net::Ipv4Addr;
 
 use forte_statemachine::{Registration, Report, placement::NodeSpec};

@@ -11,14 +11,11 @@ use forte_registry::net::Channel;
 use forte_statemachine::RunId;
 use tokio::sync::mpsc;
 
-use super::{
-    ledger::Ledger,
-    worker::{Event, Outbox},
-};
+use super::{ledger::Ledger, outbox::Outbox, worker::Event};
 use crate::{
     node::{
-        Nursery,
-        wire::{self, Fed, ToShepherd},
+        Nursery, socket,
+        wire::{Fed, ToShepherd},
     },
     protocol::Link,
 };
@@ -61,8 +58,8 @@ impl Flock {
     }
 
     /// Connects to the shepherd that an earlier agent gave `run`.
-    pub fn adopt(&mut self, slot: usize, run: RunId, socket: &Path) -> io::Result<()> {
-        let id = self.connect(wire::at_socket(socket, UnixStream::connect)?, slot)?;
+    pub fn adopt(&mut self, slot: usize, run: RunId, path: &Path) -> io::Result<()> {
+        let id = self.connect(socket::at(path, UnixStream::connect)?, slot)?;
         self.occupy(id, run);
         Ok(())
     }

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// How long a silent reader holds ranks back. Time without any server does not count.
-pub const READER_PATIENCE: Duration = Duration::from_secs(30);
+const READER_PATIENCE: Duration = Duration::from_secs(30);
 
 /// What even the smallest spool counts as, which bounds their number too.
 const LEAST_BYTES: u64 = 16 << 10;

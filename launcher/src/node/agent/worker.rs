@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use forte_registry::net::Endpoint;
 use forte_statemachine::{Directive, Registration, RunId};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -14,6 +15,7 @@ use super::{
     calls::Parked,
     flock::{Flock, ShepherdId},
     ledger::Ledger,
+    outbox::Outbox,
     spools::Spools,
 };
 use crate::{
@@ -28,9 +30,6 @@ use crate::{
 /// How often calls and readers are checked for age.
 pub(super) const TICK: Duration = Duration::from_secs(1);
 
-/// A peer that falls this many messages behind loses its connection.
-const OUTBOX: usize = 65_536;
-
 /// In standalone, the most memory that the spools of ended runs keep once they have been read.
 const ENDED_IN_MEMORY_BYTES: u64 = 4 << 20;
 
@@ -41,44 +40,6 @@ pub(super) enum Event {
     /// A message, or the end of the connection.
     Server(LinkId, Option<ToAgent>),
     Shepherd(ShepherdId, Option<FromShepherd>),
-}
-
-/// The way out to a peer. It never waits, so that one stuck peer cannot stall the agent.
-#[derive(Debug)]
-pub(super) struct Outbox<T>(Option<mpsc::Sender<T>>);
-
-impl<Out> Outbox<Out> {
-    /// An outbox for `link`, and the future that carries messages both ways until either ends.
-    pub fn pump<In>(
-        Link { tx, mut rx }: Link<Out, In>,
-        inbox: mpsc::Sender<Event>,
-        event: impl Fn(Option<In>) -> Event,
-    ) -> (Self, impl Future<Output = ()>) {
-        let (outbox, mut queued) = mpsc::channel(OUTBOX);
-        let pump = async move {
-            let send = async {
-                while let Some(message) = queued.recv().await {
-                    // A broken link is noticed by receiving, after the peer's last words.
-                    let _ = tx.send(message).await;
-                }
-            };
-            let receive = async {
-                while let Some(message) = rx.recv().await {
-                    let _ = inbox.send(event(Some(message))).await;
-                }
-            };
-            tokio::select! {
-                () = send => {}
-                () = receive => {}
-            }
-            let _ = inbox.send(event(None)).await;
-        };
-        (Self(Some(outbox)), pump)
-    }
-
-    pub fn send(&mut self, message: Out) {
-        self.0.take_if(|outbox| outbox.try_send(message).is_err());
-    }
 }
 
 pub(super) struct Worker {
@@ -92,7 +53,7 @@ pub(super) struct Worker {
     pub parked: BTreeMap<RunId, Vec<Parked>>,
     inbox: mpsc::Sender<Event>,
     /// The servers, as last heard.
-    pub endpoints: watch::Sender<Vec<forte_registry::net::Endpoint>>,
+    pub endpoints: watch::Sender<Vec<Endpoint>>,
     failures: mpsc::Sender<Error>,
 }
 
@@ -233,11 +194,9 @@ impl Worker {
     }
 
     pub fn trim_spools(&mut self) {
-        let limit = self
-            .config
-            .state
-            .as_ref()
-            .map_or(ENDED_IN_MEMORY_BYTES, |_| self.config.spool_total_bytes);
+        let is_standalone = self.config.state.is_none();
+        let limit =
+            if is_standalone { ENDED_IN_MEMORY_BYTES } else { self.config.spool_total_bytes };
         if let Some(job) = self.spools.trim(limit).filter(|job| *job > self.ledger.expired) {
             self.ledger.expired = job;
             warn_unless_stored(self.ledger.store_header());

@@ -125,7 +125,10 @@ mod tests {
 
         #[test]
         fn records_keep_every_byte_and_end_with_lines(
-            lengths in prop::collection::vec(prop_oneof![9 => 0..300usize, 1 => 0..200_000usize], 1..30),
+            lengths in prop::collection::vec(
+                prop_oneof![9 => 0..300usize, 1 => 0..200_000usize],
+                1..30,
+            ),
             read_bytes in 100..70_000usize,
         ) {
             let written = lengths.iter().map(|&length| vec![b'x'; length]);

@@ -241,15 +241,15 @@ impl Run {
         self.lease.map(|until| Duration::from_millis(until.saturating_sub(uptime())))
     }
 
+    /// Not while output is held back: each exit adds to it, so restarts would have no bound.
     fn may_start(&self) -> bool {
         let directive = &self.start.directive;
         self.pmi.is_some()
             && !directive.suspended
             && !self.master_port.is_awaited()
             && directive.stop.is_none()
- // Each exit adds to the backlog, so endless restarts would have no bound.
- && !self.capture.is_blocked()
- && self.lease_left().is_none_or(|left| !left.is_zero())
+            && !self.capture.is_blocked()
+            && self.lease_left().is_none_or(|left| !left.is_zero())
     }
 
     fn start_due(&mut self, now: Instant) {

@@ -241,8 +241,9 @@ impl Child {
         let needed = descriptors.clone().fold(PMI_FD, |highest, (from, _)| highest.max(from));
         // SAFETY: the child takes a table of its own, and closes descriptors only in that.
         let unshared = unsafe {
-            libc::syscall(libc::SYS_close_range, needed + 1, u32::MAX, libc::CLOSE_RANGE_UNSHARE) == 0
-                // Linux before 5.9.
+            let (first, flags) = (needed + 1, libc::CLOSE_RANGE_UNSHARE);
+            // Linux has `close_range` since 5.9.
+            libc::syscall(libc::SYS_close_range, first, u32::MAX, flags) == 0
                 || libc::unshare(libc::CLONE_FILES) == 0
         };
         if !unshared {
