@@ -16,7 +16,7 @@ use std::time::Duration;
 pub use self::{
     cursor::{Cursor, InvalidCursor},
     format::{Format, JsonGap, JsonText, Style},
-    input::{INPUT_PIECE_BYTES, InputError, send_stdin, write_input},
+    input::{INPUT_PIECE_BYTES, write_input},
     printer::{PrintError, Printer},
     reader::{Query, RemoteReader, keep_hold, read, relay},
     record::{Batch, Entry, Gap, Origin, Stream, Text},

@@ -4,26 +4,10 @@
 //! acknowledged, so a failover neither loses nor repeats a byte. Only a rank's first start reads
 //! it: a restarted rank finds its input empty.
 
-use std::{
-    io::{self, IsTerminal},
-    time::Duration,
-};
-
-use bytes::Bytes;
 use forte_statemachine::{Attempt, Job, JobId, NodeName, RunId, Stdin, Step};
 use futures_util::future::try_join_all;
-use rustix::{
-    buffer::spare_capacity,
-    event::{PollFd, PollFlags, poll},
-    io::Errno,
-    process::getpgrp,
-    stdio::stdin,
-    termios::tcgetpgrp,
-};
-use tokio::sync::mpsc;
-use uuid::Uuid;
 
-use super::reader::RETRY;
+use super::RETRY;
 use crate::{
     Error, Runtime,
     node::{Answer, Call, Input, Request},
@@ -31,20 +15,6 @@ use crate::{
 
 /// The largest piece of input.
 pub const INPUT_PIECE_BYTES: usize = 256 << 10;
-
-/// How often a client in the background looks whether it has the terminal back.
-const FOREGROUND_CHECK: Duration = Duration::from_millis(100);
-
-/// Why input stopped before its end.
-#[derive(Debug, thiserror::Error)]
-pub enum InputError<E> {
-    /// This process's own input failed. The ranks have been told that it ended.
-    #[error("cannot read standard input: {0}")]
-    Read(#[from] io::Error),
-    /// It could not be passed on.
-    #[error(transparent)]
-    Send(E),
-}
 
 /// Writes one piece to the ranks of `job`, waiting for them to start and to make room. Returns
 /// whether any of them will read more.
@@ -76,50 +46,4 @@ fn readers(job: &Job) -> Option<Vec<NodeName>> {
         _ => !share.live.is_empty(),
     });
     (job.run.step >= Step::Launch).then(|| shares.map(|(node, _)| node.clone()).collect())
-}
-
-/// Gives this process's standard input to `send` piece by piece, until it ends or `send` says that
-/// nobody reads it. It is read on a thread that never delays the process's exit.
-pub async fn send_stdin<E, F: Future<Output = Result<bool, E>>>(
-    send: impl Fn(Input) -> F,
-) -> Result<(), InputError<E>> {
-    let (writer, mut offset) = (Uuid::new_v4(), 0);
-    let (pieces, mut read) = mpsc::channel(1);
-    std::thread::Builder::new().name("stdin".into()).spawn(move || {
-        while let piece = read_piece()
-            && let more = piece.as_ref().is_ok_and(|piece| !piece.is_empty())
-            && pieces.blocking_send(piece).is_ok()
-            && more
-        {}
-    })?;
-    let mut outcome = Ok(());
-    while let Some(piece) = read.recv().await {
-        // Ranks would wait for ever for an input that does not end.
-        let bytes = piece.map_err(|error| outcome = Err(error.into())).unwrap_or_default();
-        let (length, last) = (bytes.len() as u64, bytes.is_empty());
-        if !send(Input { writer, offset, bytes, last }).await.map_err(InputError::Send)? {
-            break;
-        }
-        offset += length;
-    }
-    outcome
-}
-
-/// What standard input has to give; nothing at its end.
-fn read_piece() -> io::Result<Bytes> {
-    let mut piece = Vec::with_capacity(INPUT_PIECE_BYTES);
-    loop {
-        rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&stdin(), PollFlags::IN)], None))?;
-        // Reading a terminal from the background would stop the whole client.
-        if stdin().is_terminal() && tcgetpgrp(stdin()).is_ok_and(|group| group != getpgrp()) {
-            std::thread::sleep(FOREGROUND_CHECK);
-            continue;
-        }
-        match rustix::io::read(stdin(), spare_capacity(&mut piece)) {
-            Err(Errno::AGAIN | Errno::INTR) => {}
-            // `nohup` leaves a descriptor that cannot be read, and means no input by it.
-            Ok(_) | Err(Errno::BADF) => return Ok(piece.into()),
-            Err(errno) => return Err(errno.into()),
-        }
-    }
 }
