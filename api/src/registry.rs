@@ -12,6 +12,7 @@ mod triggers;
 
 use forte_launcher::Principal;
 use forte_registry::{Caller, Store, Write, Written};
+use forte_statemachine::RunId;
 
 pub(crate) use self::batch::OpenBatch;
 use self::paging::take_page;
@@ -53,14 +54,10 @@ fn check_open(principal: &Principal, name: &str) -> Result<(), ApiError> {
 }
 
 /// The attempt whose segment holds `name`, if that is not a shared one.
-fn attempt_of(name: &str) -> Result<Option<Caller>, ApiError> {
+fn attempt_of(name: &str) -> Result<Option<RunId>, ApiError> {
     let segment = name.split('/').next().unwrap_or_default();
     let Some(run) = segment.strip_prefix("job.") else { return Ok(None) };
-    let parse = |(job, attempt): (&str, &str)| {
-        Some(Caller { job: job.parse().ok()?, attempt: attempt.parse().ok()? })
-    };
-    let is_canonical = |it: &Caller| run == format!("{}.{}", it.job, it.attempt);
-    run.split_once('.').and_then(parse).filter(is_canonical).map(Some).ok_or_else(|| {
+    RunId::parse(run).filter(|parsed| parsed.to_string() == run).map(Some).ok_or_else(|| {
         let message = format!("{segment:?} is reserved: only job.ID.ATTEMPT may start with `job.`");
         ApiError::invalid("reserved-segment", message)
     })
@@ -72,7 +69,7 @@ fn caller<'a>(
     names: impl IntoIterator<Item = &'a str>,
 ) -> Result<Option<Caller>, ApiError> {
     let mut caller = match principal {
-        Principal::Rank(run) => Some(Caller { job: run.job.0, attempt: run.attempt.0 }),
+        Principal::Rank(run) => Some(*run),
         Principal::Owner | Principal::Reader => None,
     };
     for name in names {
@@ -84,7 +81,7 @@ fn caller<'a>(
             return Err(ApiError::invalid("several-jobs", message));
         }
     }
-    Ok(caller)
+    Ok(caller.map(|run| Caller { job: run.job.0, attempt: run.attempt.0 }))
 }
 
 /// Makes a write, if every key, prefix and trigger that it names is open to the writer.

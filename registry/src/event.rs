@@ -6,56 +6,28 @@
 use std::{
     fmt,
     io::{self, Write as _},
-    num::ParseIntError,
-    str::FromStr,
     time::{Duration, UNIX_EPOCH},
 };
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+
+use crate::number::number;
 
 const FORMAT: u8 = 1;
 /// The last millisecond that RFC 3339 can write.
 const END_OF_YEAR_9999: u64 = 253_402_300_799_999;
 
-/// An event's place in the one sequence of all events, from 1. Zero is before the first.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    ToSchema,
-)]
-#[serde(transparent)]
-pub struct Seq(pub u64);
+number! {
+    /// An event's place in the one sequence of all events, from 1. Zero is before the first.
+    Seq
+}
 
 impl Seq {
     /// The position after this one.
     #[must_use]
     pub fn next(self) -> Self {
         Self(self.0.saturating_add(1))
-    }
-}
-
-impl fmt::Display for Seq {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl FromStr for Seq {
-    type Err = ParseIntError;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        text.parse().map(Self)
     }
 }
 

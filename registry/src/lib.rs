@@ -18,6 +18,7 @@ mod history;
 pub mod limits;
 mod member;
 pub mod net;
+mod number;
 mod projection;
 pub mod raft;
 pub mod segment;

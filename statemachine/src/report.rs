@@ -17,6 +17,12 @@ pub struct RunId {
 }
 
 impl RunId {
+    /// Reads `JOB.ATTEMPT`, as a run is displayed.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (job, attempt) = text.split_once('.')?;
+        Some(Self { job: job.parse().ok()?, attempt: attempt.parse().ok()? })
+    }
+
     /// The registry segment that belongs to this run alone.
     pub fn segment(self) -> String {
         format!("job.{self}")

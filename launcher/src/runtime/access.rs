@@ -47,8 +47,7 @@ fn identify(owner: &Token, presented: &str) -> Option<Principal> {
     if claim == READER {
         return Some(Principal::Reader);
     }
-    let (job, attempt) = claim.split_once('.')?;
-    Some(Principal::Rank(RunId { job: job.parse().ok()?, attempt: attempt.parse().ok()? }))
+    RunId::parse(claim).map(Principal::Rank)
 }
 
 impl Runtime {

@@ -1,42 +1,16 @@
 //! Who is speaking: servers, clusters and their secrets.
 
-use std::{convert::Infallible, fmt, num::ParseIntError, str::FromStr, sync::Arc};
+use std::{convert::Infallible, fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
-use utoipa::ToSchema;
 use uuid::Uuid;
 
-/// A Raft member. Ids count up from 1 and are never reused within a cluster.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    ToSchema,
-)]
-#[serde(transparent)]
-pub struct ServerId(pub u64);
+use crate::number::number;
 
-impl fmt::Display for ServerId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl FromStr for ServerId {
-    type Err = ParseIntError;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        text.parse().map(Self)
-    }
+number! {
+    /// A Raft member. Ids count up from 1 and are never reused within a cluster.
+    ServerId
 }
 
 impl From<u64> for ServerId {

@@ -2,32 +2,16 @@
 //!
 //! A deadline is a point in the log's own time, so no election or restart can postpone it.
 
-use std::{fmt, num::ParseIntError, str::FromStr};
-
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Store;
-use crate::{Key, Rejection};
+use crate::{Key, Rejection, number::number};
 
-/// A lease's number: the `seq` of the event that granted it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
-#[serde(transparent)]
-pub struct LeaseId(pub u64);
-
-impl fmt::Display for LeaseId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl FromStr for LeaseId {
-    type Err = ParseIntError;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        text.parse().map(Self)
-    }
+number! {
+    /// A lease's number: the `seq` of the event that granted it.
+    LeaseId
 }
 
 /// A promise to keep some keys until a deadline.

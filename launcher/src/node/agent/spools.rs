@@ -54,18 +54,9 @@ impl Spools {
     /// Takes stock of `directory`, in which the spools of `live` may still be growing.
     pub fn open(directory: Option<PathBuf>, live: &[RunId], now: Instant) -> io::Result<Self> {
         let mut found = Vec::new();
-        for entry in directory
-            .iter()
-            .map(fs::read_dir)
-            .collect::<io::Result<Vec<_>>>()?
-            .into_iter()
-            .flatten()
-        {
+        for entry in directory.as_ref().map(fs::read_dir).transpose()?.into_iter().flatten() {
             let entry = entry?;
-            let run = entry.file_name().to_str().and_then(|name| {
-                let (job, attempt) = name.split_once('.')?;
-                Some(RunId { job: job.parse().ok()?, attempt: attempt.parse().ok()? })
-            });
+            let run = entry.file_name().to_str().and_then(RunId::parse);
             found.extend(run.zip(entry.metadata()?.modified().ok()));
         }
         found.sort_by_key(|(_, modified)| *modified);
