@@ -7,6 +7,7 @@
 
 mod call;
 mod connection;
+mod error;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -20,15 +21,18 @@ use std::{
 };
 
 use bytes::Bytes;
-use forte_registry::net::{DialError, Dialer, Endpoint, Token};
-use http::{HeaderMap, HeaderName, StatusCode};
+use forte_registry::net::{Dialer, Endpoint, Token};
+use http::{HeaderMap, HeaderName};
 use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
-pub use self::call::{Call, segment};
+pub use self::{
+    call::{Call, segment},
+    error::ClientError,
+};
 use self::{connection::Connection, server::Server};
-use crate::{ApiError, error::DISK_FULL, registry::OpenBatch};
+use crate::{error::DISK_FULL, registry::OpenBatch};
 
 /// In a follower's replies: the leader's endpoint, which saves the client a hop.
 pub(crate) const LEADER: HeaderName = HeaderName::from_static("forte-leader");
@@ -49,70 +53,6 @@ pub struct Client {
     preferred: Arc<AtomicUsize>,
     patience: Duration,
     pub(crate) batch: Arc<OpenBatch>,
-}
-
-/// A request that did not succeed.
-#[derive(Debug, thiserror::Error)]
-pub enum ClientError {
-    /// A server answered with an error.
-    #[error(transparent)]
-    Refused(#[from] ApiError),
-    /// Every server failed for as long as the client's patience lasted. A write may have happened.
-    #[error("no server can answer ({0}); check that most of the cluster's servers are up")]
-    Unavailable(Box<ClientError>),
-    /// A server could not be dialled.
-    #[error(transparent)]
-    Dial(#[from] DialError),
-    /// A connection ended before its reply did.
-    #[error("the connection was lost: {0}")]
-    Lost(#[from] hyper::Error),
-    /// A server is frozen or out of reach.
-    #[error("{0} does not answer")]
-    Silent(Endpoint),
-    /// The client was given no endpoint.
-    #[error("no server's endpoint was given")]
-    NoEndpoints,
-    /// The token or a name cannot be put in a request.
-    #[error("the request cannot be written in HTTP: {0}")]
-    Http(#[from] http::Error),
-    /// A filter cannot be put in a query string.
-    #[error("the query cannot be written: {0}")]
-    Query(#[from] serde_urlencoded::ser::Error),
-    /// A body is not the JSON that this version expects.
-    #[error("unexpected JSON ({0}); check that the endpoint is a Forte server of this version")]
-    Json(#[from] serde_json::Error),
-    /// The failure of a request that carried other callers' writes too.
-    #[error(transparent)]
-    Shared(Arc<ClientError>),
-}
-
-impl ClientError {
-    /// One caller's part in the failure of a request. A refusal always looks the same.
-    pub(crate) fn shared(error: Arc<Self>) -> Self {
-        match &*error {
-            Self::Refused(refusal) => refusal.clone().into(),
-            _ => Self::Shared(error),
-        }
-    }
-
-    /// The server's error code, if a server refused.
-    pub fn code(&self) -> Option<&str> {
-        match self {
-            Self::Refused(error) => Some(&error.code),
-            _ => None,
-        }
-    }
-
-    /// Whether another server, or the same one later, may do better.
-    pub fn is_transient(&self) -> bool {
-        match self {
-            Self::Refused(error) => error.status == StatusCode::SERVICE_UNAVAILABLE,
-            Self::Dial(error) => error.is_transient(),
-            Self::Shared(error) => error.is_transient(),
-            Self::Unavailable(_) | Self::Lost(_) | Self::Silent(_) => true,
-            Self::NoEndpoints | Self::Http(_) | Self::Query(_) | Self::Json(_) => false,
-        }
-    }
 }
 
 impl Client {
@@ -162,8 +102,7 @@ impl Client {
     /// transient error in mid-stream, open again from where the reader has got to.
     pub async fn open(&self, call: Call) -> Result<Download, ClientError> {
         let (index, (connection, reply)) = self.retry(&call, |server| server.open(&call)).await?;
-        let (head, body) = reply.into_parts();
-        Ok(Download { client: self.clone(), index, connection, headers: head.headers, body })
+        Ok(Download { client: self.clone(), index, connection, body: reply.into_body() })
     }
 
     /// Runs `attempt` on one server after another, and says which one succeeded.
@@ -241,16 +180,10 @@ pub struct Download {
     client: Client,
     index: usize,
     connection: Connection,
-    headers: HeaderMap,
     body: Incoming,
 }
 
 impl Download {
-    /// The reply's headers.
-    pub fn headers(&self) -> &HeaderMap {
-        &self.headers
-    }
-
     /// The next bytes, or `None` at the reply's proper end. Fails if the server dies or falls
     /// silent, and waits for ever on one that merely has nothing to say. Cancel-safe.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, ClientError> {

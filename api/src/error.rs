@@ -35,37 +35,37 @@ pub(crate) struct ErrorBody {
 
 impl ApiError {
     /// An error with any status.
-    pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
+    pub(crate) fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
         Self { status, code: code.into(), message: message.to_string() }
     }
 
     /// 400: the request itself is wrong.
-    pub fn invalid(code: &'static str, message: impl Display) -> Self {
+    pub(crate) fn invalid(code: &'static str, message: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, code, message)
     }
 
     /// 403: the token is good, but not for this.
-    pub fn forbidden(message: impl Display) -> Self {
+    pub(crate) fn forbidden(message: impl Display) -> Self {
         Self::new(StatusCode::FORBIDDEN, "forbidden", message)
     }
 
     /// 404: what the request names does not exist.
-    pub fn not_found(code: &'static str, message: impl Display) -> Self {
+    pub(crate) fn not_found(code: &'static str, message: impl Display) -> Self {
         Self::new(StatusCode::NOT_FOUND, code, message)
     }
 
     /// 409: the request does not fit the present state.
-    pub fn conflict(code: &'static str, message: impl Display) -> Self {
+    pub(crate) fn conflict(code: &'static str, message: impl Display) -> Self {
         Self::new(StatusCode::CONFLICT, code, message)
     }
 
     /// 410: that part of history is no longer kept.
-    pub fn compacted(message: impl Display) -> Self {
+    pub(crate) fn compacted(message: impl Display) -> Self {
         Self::new(StatusCode::GONE, "compacted", message)
     }
 
     /// 413: the request passes a stated limit of size.
-    pub fn too_large(message: impl Display) -> Self {
+    pub(crate) fn too_large(message: impl Display) -> Self {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, "too-large", message)
     }
 
@@ -75,7 +75,7 @@ impl ApiError {
 
     /// 503: the same request may succeed later or on another server. [`Client`](crate::Client)
     /// retries these, and no others.
-    pub fn unavailable(code: &'static str, message: impl Display) -> Self {
+    pub(crate) fn unavailable(code: &'static str, message: impl Display) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, code, message)
     }
 
@@ -84,7 +84,7 @@ impl ApiError {
     }
 
     /// 500: a fault of the server's own.
-    pub fn internal(message: impl Display) -> Self {
+    pub(crate) fn internal(message: impl Display) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", message)
     }
 }

@@ -97,7 +97,7 @@ pub struct GatePage {
 
 impl GatePage {
     /// The page of `job`'s gates that `query` asks for.
-    pub fn of(job: &Job, query: &GateQuery) -> Self {
+    pub(crate) fn of(job: &Job, query: &GateQuery) -> Self {
         let wanted = (job.run.gates.iter())
             .skip_while(|(name, _)| Some(*name) <= query.after.as_ref())
             .filter_map(|(name, gate)| Some((name, gate.current()?)))

@@ -34,7 +34,6 @@ pub use jobs::{
     RankQuery, StoredPlan,
 };
 pub use nodes::{NodeMap, NodePage, NodeQuery, NodeView, Tenant};
-pub use page::MAX_PAGE_ROWS;
 pub use registry::{
     Counter, CurrentKeys, KeyPage, KeyQuery, NamePaging, PutOptions, SegmentPage, TriggerPage,
     WatchStart,

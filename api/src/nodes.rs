@@ -44,7 +44,7 @@ pub struct NodeView {
 
 impl NodeView {
     /// The node in full.
-    pub fn of(node: &Node) -> Self {
+    pub(crate) fn of(node: &Node) -> Self {
         Self {
             spec: node.agent.spec.clone(),
             state: node.state(),

@@ -4,7 +4,7 @@
 const DEFAULT_ROWS: u32 = 1000;
 
 /// A larger `limit` counts as this.
-pub const MAX_PAGE_ROWS: u32 = 10_000;
+pub(crate) const MAX_PAGE_ROWS: u32 = 10_000;
 
 /// How many rows to send for a `limit`.
 pub(crate) fn rows(limit: Option<u32>) -> usize {

@@ -228,7 +228,11 @@ impl Runtime {
     }
 
     /// Asks something of a node's agent. Safe to cancel.
-    pub async fn call(&self, node: &NodeName, call: node::Call) -> Result<node::Answer, Error> {
+    pub(crate) async fn call(
+        &self,
+        node: &NodeName,
+        call: node::Call,
+    ) -> Result<node::Answer, Error> {
         let answer = async { self.agents().get(node)?.call(call).await };
         answer.await.ok_or_else(|| Error::Unreachable(node.clone()))
     }
@@ -236,7 +240,7 @@ impl Runtime {
     /// Sends a message to a node's agent, after those sent before it, without waiting.
     ///
     /// It is lost only with the link, and a new link starts with a [`ToAgent::Lead`].
-    pub fn send(&self, node: &NodeName, message: ToAgent) {
+    pub(crate) fn send(&self, node: &NodeName, message: ToAgent) {
         if let Some(session) = self.agents().get(node) {
             session.post(message);
         }

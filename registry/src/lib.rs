@@ -21,7 +21,7 @@ pub mod net;
 mod number;
 mod projection;
 pub mod raft;
-pub mod segment;
+mod segment;
 mod store;
 mod subscription;
 #[cfg(test)]
@@ -36,6 +36,7 @@ pub use self::{
     net::ServerId,
     projection::{Apply, Caller, Projection},
     raft::{Leadership, OpenError},
+    segment::{Error as StorageError, disk::Staged},
     store::{
         Condition, Entry, Firing, Json, Key, Keys, Lease, LeaseId, Leases, Operation, Selector,
         Store, TokenMode, Tokens, Trigger, TriggerSpec, Triggers, Txn, ValueFilter, When, Write,

@@ -18,7 +18,8 @@ mod tests;
 mod tls;
 
 pub use acceptor::{AcceptError, Acceptor, Incoming};
-pub use channel::{Channel, ChannelError, MAX_FRAME_BYTES, Receiver, Sender};
+use channel::MAX_FRAME_BYTES;
+pub use channel::{Channel, ChannelError, Receiver, Sender};
 pub use dialer::{DialError, DialFailure, Dialer};
 pub use endpoint::{Endpoint, InvalidEndpoint};
 pub use handshake::{PROTOCOL_VERSION, Purpose, Refusal};

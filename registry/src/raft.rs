@@ -1,4 +1,4 @@
-//! Consensus: a [`Replica`] orders opaque commands and applies them to a [`Machine`].
+//! Consensus: a [`Replica`] orders opaque commands and applies them to a `Machine`.
 //!
 //! A command is acknowledged only once a majority has synced it. Any member takes proposals and
 //! serves linearizable reads. A proposal is retried across failovers, so it may be applied more
@@ -28,9 +28,9 @@ mod tests;
 mod types;
 
 pub use backup::{Backup, RestoreError, restore};
-pub use batch::MAX_COMMAND_BYTES;
+use batch::MAX_COMMAND_BYTES;
 pub use config::Config;
 pub use error::{ChangeError, Error, OpenError, Stop};
-pub use machine::{Machine, StateWriter};
+pub(crate) use machine::Machine;
 pub use replica::Replica;
 pub use status::{Health, Leadership, Member, Status};

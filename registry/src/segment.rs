@@ -7,6 +7,7 @@
 //! a failed [`Segments::sync`] the kernel may have dropped the data, so the owner must stop.
 
 pub mod disk;
+mod error;
 mod file;
 mod format;
 #[cfg(test)]
@@ -22,6 +23,7 @@ use std::{
 use bytes::Bytes;
 use parking_lot::RwLock;
 
+pub use self::error::Error;
 use self::{
     disk::At,
     file::SegmentFile,
@@ -36,61 +38,6 @@ pub struct Options {
     /// How far to fill with zeros ahead of the records; 0 for not at all. Overwriting zeros makes
     /// a sync cheaper, and leaves room to write on when the disk is full.
     pub zero_fill_bytes: u32,
-}
-
-/// Why stored data could not be read or written.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The operating system refused.
-    #[error("{}: {cause}", path.display())]
-    Io {
-        /// The file or directory.
-        path: PathBuf,
-        /// What the system said.
-        cause: io::Error,
-    },
-    /// Data that had been synced is no longer what was written.
-    #[error("{} is damaged at offset {offset}: {problem}", path.display())]
-    Damaged {
-        /// The file.
-        path: PathBuf,
-        /// Where the first bad record starts.
-        offset: u64,
-        /// What is wrong there.
-        problem: &'static str,
-    },
-    /// A later release wrote the file.
-    #[error("{} has format version {version}; it needs a newer Forte", path.display())]
-    Version {
-        /// The file.
-        path: PathBuf,
-        /// The version that it states.
-        version: u32,
-    },
-    /// The record asked for is gone.
-    #[error("records before number {first} have been purged")]
-    Purged {
-        /// The oldest record that remains.
-        first: u64,
-    },
-}
-
-impl Error {
-    /// Whether freeing disk space would help.
-    pub fn is_disk_full(&self) -> bool {
-        matches!(self, Self::Io { cause, .. } if disk::is_full(cause))
-    }
-}
-
-impl From<Error> for io::Error {
-    fn from(error: Error) -> Self {
-        let kind = match &error {
-            Error::Io { cause, .. } => cause.kind(),
-            Error::Damaged { .. } | Error::Version { .. } => io::ErrorKind::InvalidData,
-            Error::Purged { .. } => io::ErrorKind::NotFound,
-        };
-        Self::new(kind, error)
-    }
 }
 
 /// The one writer of a directory of segment files.
@@ -179,11 +126,6 @@ impl Segments {
     /// The number that the next record gets.
     pub fn next(&self) -> u64 {
         self.reader.next()
-    }
-
-    /// The size of all records and their headers.
-    pub fn bytes(&self) -> u64 {
-        self.reader.0.index.read().iter().map(|indexed| u64::from(indexed.end())).sum()
     }
 
     /// Appends all of `records` with one write, or none of them.

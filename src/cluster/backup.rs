@@ -3,7 +3,7 @@
 use std::{fs::File, io::Write, path::Path, process::ExitCode};
 
 use forte_api::Client;
-use forte_registry::{raft::Backup, segment::disk::Staged};
+use forte_registry::{Staged, raft::Backup};
 use futures_util::TryStreamExt;
 use serde_json::json;
 use tokio_util::io::ReaderStream;

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::net::TcpListener;
 
 use super::*;
+use crate::ApiError;
 use crate::extract::{Json, MAX_BODY_BYTES};
 
 async fn listen() -> (TcpListener, Endpoint) {

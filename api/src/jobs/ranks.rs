@@ -52,7 +52,7 @@ pub struct ProcPage {
 
 impl ProcPage {
     /// The page of `job` that `query` asks for.
-    pub fn of(job: &Job, query: &RankQuery) -> Self {
+    pub(crate) fn of(job: &Job, query: &RankQuery) -> Self {
         let from = query.after.map_or(0, |after| after.0.saturating_add(1));
         let filtered = query.node.is_some() || query.state.is_some();
         let batch = if filtered { BATCH } else { page::rows(query.limit) as u32 + 1 };
@@ -120,7 +120,7 @@ pub struct MapPage {
 
 impl MapPage {
     /// The page of `job`'s map that `query` asks for.
-    pub fn of(job: &Job, query: &RankQuery) -> Self {
+    pub(crate) fn of(job: &Job, query: &RankQuery) -> Self {
         let ProcPage { procs, next } = ProcPage::of(job, query);
         let places = procs.iter().filter_map(|proc| MappedRank::of(job, proc.rank, &proc.node));
         Self { ranks: places.collect(), next }
@@ -145,7 +145,7 @@ pub struct JobNode {
 
 impl JobNodes {
     /// Groups the ranks of `job`. This takes time in proportion to its size.
-    pub fn of(job: &Job) -> Self {
+    pub(crate) fn of(job: &Job) -> Self {
         let mut positions = BTreeMap::new();
         let mut groups: Vec<(NodeName, Vec<(ProcState, RankSet)>)> = Vec::new();
         for Proc { rank, node, state, .. } in procs(job, 0..job.size(), BATCH) {

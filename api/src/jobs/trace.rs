@@ -27,7 +27,10 @@ pub(super) fn routes() -> Routes {
 fn trace(id: JobId, timeline: &Timeline, now: Time) -> Value {
     let origin = timeline.stretches.first().map_or(now, |first| first.start);
     let micros = |time: Time| time.since(origin).as_millis() * 1000;
-    let label = |kind: &str, lane: usize, name: String| json!({"ph": "M", "name": kind, "pid": id, "tid": lane, "args": {"name": name}});
+    let label = |kind: &str, lane: usize, name: String| {
+        let args = json!({"name": name});
+        json!({"ph": "M", "name": kind, "pid": id, "tid": lane, "args": args})
+    };
     let mut events = vec![
         label("process_name", JOB_LANE, format!("job {id}")),
         label("thread_name", JOB_LANE, "job".into()),

@@ -66,12 +66,6 @@ impl Channel {
         }
     }
 
-    /// Two channels joined in memory, for both ends within one process.
-    pub fn pair() -> (Self, Self) {
-        let (left, right) = tokio::io::duplex(COALESCE_BYTES);
-        (Self::new(left), Self::new(right))
-    }
-
     /// The half that sends `Out` and the half that receives `In`. Dropping both closes the
     /// connection.
     pub fn split<Out, In>(self) -> (Sender<Out>, Receiver<In>) {
@@ -109,20 +103,14 @@ pub struct Sender<T> {
 
 impl<T: Serialize> Sender<T> {
     /// Adds `message` to the next write. The caller bounds what it queues between flushes.
-    pub fn queue(&mut self, message: &T) -> Result<(), ChannelError> {
+    fn queue(&mut self, message: &T) -> Result<(), ChannelError> {
         encode(message, &mut self.queued)
     }
 
     /// Writes everything queued. If cancelled, the rest goes with the next flush.
-    pub async fn flush(&mut self) -> Result<(), ChannelError> {
+    async fn flush(&mut self) -> Result<(), ChannelError> {
         self.writer.write_all_buf(&mut self.queued).await?;
         Ok(self.writer.flush().await?)
-    }
-
-    /// Queues `message` and flushes.
-    pub async fn send(&mut self, message: &T) -> Result<(), ChannelError> {
-        self.queue(message)?;
-        self.flush().await
     }
 
     /// Sends what arrives on `outbox` until it closes, with one write for all that is waiting.

@@ -27,14 +27,6 @@ impl Stream {
     pub(super) fn encrypted(tls: impl Into<TlsStream<TcpStream>>) -> Self {
         Self(Either::Right(Box::new(tls.into())))
     }
-
-    /// The socket underneath, for its addresses.
-    pub fn tcp(&self) -> &TcpStream {
-        match &self.0 {
-            Either::Left(tcp) => tcp,
-            Either::Right(tls) => tls.get_ref().0,
-        }
-    }
 }
 
 /// Whether the other end of `tcp` is reached without leaving this host's loopback interface.

@@ -97,7 +97,8 @@ async fn a_stranger_cannot_announce_a_large_frame() {
 
 #[tokio::test]
 async fn forwarded_messages_arrive_whole_and_in_order() {
-    let (left, right) = Channel::pair();
+    let (left, right) = tokio::io::duplex(256 << 10);
+    let (left, right) = (Channel::new(left), Channel::new(right));
     let (mut sender, _) = left.split::<String, ()>();
     let (_, mut receiver) = right.split::<(), String>();
     let (outbox, mut queued) = mpsc::channel(1000);

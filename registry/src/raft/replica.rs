@@ -46,7 +46,7 @@ struct Handle {
 
 impl Replica {
     /// Loads the data directory, or founds it, and starts. It does not wait for a leader.
-    pub async fn open(config: Config, machine: Arc<dyn Machine>) -> Result<Self, OpenError> {
+    pub(crate) async fn open(config: Config, machine: Arc<dyn Machine>) -> Result<Self, OpenError> {
         let metrics = Metrics::new();
         let loading = (config.clone(), metrics.clone());
         let loading = spawn_blocking(move || load(&loading.0, machine, loading.1));
@@ -93,7 +93,7 @@ impl Replica {
     }
 
     /// Has `command` committed, and returns once this member has applied it.
-    pub async fn propose(&self, command: Bytes) -> Result<(), Error> {
+    pub(crate) async fn propose(&self, command: Bytes) -> Result<(), Error> {
         if command.len() > MAX_COMMAND_BYTES {
             return Err(Error::TooLarge { bytes: command.len() });
         }
@@ -101,7 +101,7 @@ impl Replica {
     }
 
     /// Returns once this member has applied every command acknowledged, anywhere, before the call.
-    pub async fn read_barrier(&self) -> Result<(), Error> {
+    pub(crate) async fn read_barrier(&self) -> Result<(), Error> {
         self.0.reads.submit(Bytes::new()).await
     }
 

@@ -81,7 +81,8 @@ impl SegmentFile {
                 return Err(segment.damaged(end, "the file that followed this one is missing"));
             }
             Tail::Torn if is_last => {
-                tracing::warn!(file = %segment.path.display(), offset = end, "dropping a torn tail");
+                let file = segment.path.display();
+                tracing::warn!(%file, offset = end, "dropping a torn tail");
                 segment.cut(end)?;
             }
             _ => {}

@@ -52,11 +52,6 @@ impl Keys {
         self.entries.get(key)
     }
 
-    /// How many keys there are.
-    pub fn count(&self) -> usize {
-        self.entries.len()
-    }
-
     /// The sum of [`Entry::bytes`].
     pub fn bytes(&self) -> usize {
         self.bytes

@@ -79,11 +79,6 @@ impl NodeSpec {
         let all: u64 = self.topology.as_ref().map_or(u64::MAX, all);
         self.cpus.as_ref().filter(|cpus| u64::from(cpus.len()) < all).cloned()
     }
-
-    /// Its name, then its aliases.
-    pub fn names(&self) -> impl Iterator<Item = &NodeName> {
-        std::iter::once(&self.name).chain(&self.aliases)
-    }
 }
 
 /// What running jobs hold on one node.

@@ -50,17 +50,18 @@ pub struct Network {
     pub applier: Applier,
 }
 
-pub struct Link {
+/// One peer, as openraft sends to it.
+pub struct Recipient {
     network: Network,
     to: ServerId,
     endpoint: Endpoint,
 }
 
 impl RaftNetworkFactory<Types> for Network {
-    type Network = Link;
+    type Network = Recipient;
 
-    async fn new_client(&mut self, to: ServerId, endpoint: &Endpoint) -> Link {
-        Link { network: self.clone(), to, endpoint: endpoint.clone() }
+    async fn new_client(&mut self, to: ServerId, endpoint: &Endpoint) -> Recipient {
+        Recipient { network: self.clone(), to, endpoint: endpoint.clone() }
     }
 }
 
@@ -70,7 +71,7 @@ impl From<CallError> for RPCError<Types> {
     }
 }
 
-impl Link {
+impl Recipient {
     async fn call(&self, limit: Duration, request: Request) -> Result<Response, CallError> {
         self.network.peers.call_within(limit, self.to, &self.endpoint, &request).await
     }
@@ -118,7 +119,7 @@ impl Link {
     }
 }
 
-impl RaftNetworkV2<Types> for Link {
+impl RaftNetworkV2<Types> for Recipient {
     type SnapshotData = Body;
 
     async fn append_entries(

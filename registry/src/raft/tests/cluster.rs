@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use crate::{
     net::{Acceptor, Authority, ClusterId, Dialer, Endpoint, Incoming, ServerId, Token},
-    raft::{Config, Machine, OpenError, Replica, StateWriter, stored, types::Endpoints},
+    raft::{Config, Machine, OpenError, Replica, machine::StateWriter, stored, types::Endpoints},
 };
 
 /// A list of distinct commands. Its history is a file that only imports change.
