@@ -4,6 +4,14 @@
 //! its routes and its methods of [`Client`]. They share a small core: every failure is an
 //! [`ApiError`], every handler learns who calls from an extractor, and every client method is
 //! one request, retried on other servers under one idempotency key.
+//!
+//! # Contract
+//!
+//! - [`serve`] keeps no job, node or key of its own, so any server answers any request.
+//! - Every route under `/v1` needs a token, which is checked before the request is parsed.
+//! - Status 503 alone means that the same request may succeed later or elsewhere. Programs branch
+//!   on an error's `code`, and never on its message.
+//! - `/openapi.json` is built from the handlers themselves, so it lists every operation.
 
 mod admin;
 mod auth;

@@ -8,6 +8,18 @@
 //! propose, write ──▶ log ──▶ fold ──▶ state ──▶ view, store
 //!                              └────▶ events ──▶ subscribe, events_of, closed_jobs
 //! ```
+//!
+//! # Contract
+//!
+//! - A write is acknowledged once a majority has synced it and this member has applied it.
+//! - One that ends in an [`Error`] may still take effect. Repeat it, on any member, under the same
+//!   request id: it is applied once for as long as that id is remembered.
+//! - A read is of this member's state, and is linearizable after a [`Registry::barrier`].
+//! - An event has the same [`Seq`] on every member, so a subscriber can resume on any of them. One
+//!   that asks for what [`Retention`] has discarded gets an error, never a gap.
+//!
+//! [`raft`] holds a server's settings, membership and backups, and [`net`] the connections that
+//! all of Forte's processes use. [`Registry::in_memory`] needs neither.
 
 mod encoding;
 mod error;
