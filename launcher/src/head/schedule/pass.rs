@@ -47,7 +47,7 @@ impl<'a> Pass<'a> {
         let (run, state) = (job.run_id(), self.state);
         let placed = match job.spec.beside {
             true => self.fit(job, &Capacity::idle(state, |node| node.lost)),
-            false => self.fit(job, &self.capacity),
+            false => self.fit_whole(job, &self.capacity),
         };
         let no_room = match placed {
             Ok(placement) => {
@@ -67,7 +67,7 @@ impl<'a> Pass<'a> {
             Ok(_) if patience.is_some_and(|end| end <= self.now) => no_room,
             Ok(_) => {
                 let needs_unlinked = !self.unlinked.is_empty()
-                    && self.fit(job, &self.at_best(job).without(&self.unlinked)).is_err();
+                    && self.fit_whole(job, &self.at_best(job).without(&self.unlinked)).is_err();
                 let reason = match needs_unlinked {
                     true => self.missing_nodes(&no_room),
                     false => "waiting for other jobs to free slots, cores or devices".into(),
@@ -116,6 +116,21 @@ impl<'a> Pass<'a> {
             ancestor.holdings().iter().for_each(|share| capacity.take(share));
         }
         capacity
+    }
+
+    /// Like `fit`, for `nodes` with no room on the unlinked ones. A job that takes its size from
+    /// the nodes must not shrink because an agent happens to be restarting.
+    fn fit_whole(&self, job: &Job, nodes: &Capacity) -> Result<Placement, PlacementError> {
+        let placement = self.fit(job, nodes)?;
+        if !self.unlinked.is_empty()
+            && job.spec.apps.iter().any(|app| app.procs.is_none())
+            && let Ok(whole) = self.fit(job, &self.at_best(job))
+            && whole.app_sizes != placement.app_sizes
+        {
+            let [needed, free] = [whole, placement].map(|it| it.app_sizes.iter().sum());
+            return Err(PlacementError::NotEnoughSlots { needed, free });
+        }
+        Ok(placement)
     }
 
     /// A later attempt keeps its ranks where they were, and is mapped anew only if it cannot.

@@ -1,6 +1,7 @@
 use std::net::Ipv4Addr;
 
 use forte_statemachine::{Registration, Report, placement::NodeSpec};
+use serde::Serialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -20,7 +21,7 @@ impl Queue {
         self.tell(Time(0), Fact::NodeJoined(agent.into()));
     }
 
-    fn submit(&mut self, procs: u32, mut spec: Value) {
+    fn submit(&mut self, procs: impl Serialize, mut spec: Value) {
         spec["apps"] = json!([{"argv": ["app"], "procs": procs, "restart": {"max_global": 1}}]);
         let spec = serde_json::from_value(spec).unwrap();
         self.tell(Time(0), Fact::Submitted { spec, uuid: Uuid::nil() });
@@ -87,4 +88,19 @@ fn a_child_that_finds_no_room_is_refused_rather_than_left_to_block_its_parent() 
     assert!(queue.0.job(JobId(3)).is_some());
     assert_eq!(queue.placed_at(Time(0) + CHILD_PATIENCE), [1, 2]);
     assert!(queue.0.job(JobId(3)).is_none());
+}
+
+#[test]
+fn a_job_without_a_size_waits_for_a_restarting_agent_rather_than_shrink() {
+    let mut queue = Queue::default();
+    ["a", "b"].into_iter().for_each(|node| queue.join(node));
+    queue.1.avoid(Arc::new(["b".into()].into()));
+    queue.submit(Value::Null, json!({}));
+    assert!(queue.placed_at(Time(0)).is_empty());
+    let waiting = queue.0.job(JobId(1)).unwrap().run.waiting.as_deref();
+    assert_eq!(waiting, Some("waiting for nodes: b (not connected)"));
+
+    queue.1.avoid(Unlinked::default());
+    assert_eq!(queue.placed_at(Time(0)), [1]);
+    assert_eq!(queue.0.job(JobId(1)).unwrap().size(), 8);
 }
