@@ -136,7 +136,7 @@ impl Shepherd {
                 run.feed.full_pipes().map(|fd| (Source::Input, PollFd::new(fd, PollFlags::OUT))),
             );
             let may_report = self.agent.as_ref().is_some_and(|agent| !agent.is_backed_up());
-            due = due.into_iter().chain(run.due(now, may_report)).min();
+            due = due.into_iter().chain(run.due(may_report)).min();
         }
         watched.extend(self.agent.iter().map(|agent| {
             let out = if agent.is_backed_up() { PollFlags::OUT } else { PollFlags::empty() };

@@ -37,9 +37,6 @@ use crate::{
     torch::MasterPort,
 };
 
-/// A machine's sleep stops timers but not a lease, so look at least this often.
-const LEASE_CHECK: Duration = Duration::from_secs(1);
-
 pub(super) struct Run {
     start: Box<Start>,
     descriptor_limit: Rlimit,
@@ -56,6 +53,8 @@ pub(super) struct Run {
     master_port: MasterPort,
     /// Until when, by [`uptime`], ranks may run. `None` for a job with no lease.
     lease: Option<u64>,
+    /// When to look at the lease again, while it has time left.
+    lease_check: Option<Instant>,
     /// What has been done about the directives so far.
     stopped_by: Option<Signal>,
     grace_ends: Option<Instant>,
@@ -89,6 +88,7 @@ impl Run {
             stacks: None,
             master_port: MasterPort::new(assignment)?,
             lease: spec.lease().map(|_| 0),
+            lease_check: None,
             stopped_by: None,
             grace_ends: None,
             signals_sent: 0,
@@ -148,7 +148,7 @@ impl Run {
         // First, so that a backlog from here on means that a reader is holding the ranks back.
         self.capture.outlet.flush();
         if self.pmi.is_some() {
-            self.enforce_lease();
+            self.enforce_lease(now);
             self.stop_as_directed(now);
             self.start_due(now);
             self.signal_as_directed();
@@ -163,9 +163,8 @@ impl Run {
     }
 
     /// When [`Self::advance`] next has work, if nothing happens before.
-    pub fn due(&self, now: Instant, may_report: bool) -> Option<Instant> {
+    pub fn due(&self, may_report: bool) -> Option<Instant> {
         let running = self.roster.any_running();
-        let lease = self.lease_left().filter(|left| !left.is_zero());
         let starts = self.roster.waiting().map(|(_, at)| at).filter(|_| self.may_start());
         let kills = self.roster.members.values().filter_map(|member| member.kill_at);
         let others = [
@@ -174,7 +173,7 @@ impl Run {
             self.leftovers.deadline(),
             self.stacks.as_ref().map(|stacks| stacks.deadline),
             self.watchdog.as_ref().filter(|_| running).map(|watchdog| watchdog.due),
-            lease.map(|left| now + left.min(LEASE_CHECK)),
+            self.lease_check,
         ];
         others.into_iter().flatten().chain(starts).chain(kills).min()
     }
@@ -290,7 +289,7 @@ impl Run {
         let lapsed = self.suspended && self.lease_left() == Some(Duration::ZERO);
         let suspended = (directive.suspended || lapsed) && directive.stop.is_none();
         if std::mem::replace(&mut self.suspended, suspended) != suspended {
-            // Ranks have no terminal, so the kernel would discard SIGTSTP.
+            // SIGTSTP could be ignored or discarded.
             let signal = if suspended { libc::SIGSTOP } else { libc::SIGCONT };
             let leaders = self.roster.running().map(|(_, pid)| pid);
             let groups = tree::descendants().filter_map(|process| Pid::from_raw(process.group));

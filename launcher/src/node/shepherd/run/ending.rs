@@ -11,6 +11,9 @@ use crate::node::{shepherd::alarm, tree};
 /// How long a background process may go on writing after the last rank has exited by itself.
 const LAST_WORDS: Duration = Duration::from_millis(250);
 
+/// A machine's sleep stops timers but not a lease, so look at least this often.
+const LEASE_CHECK: Duration = Duration::from_secs(1);
+
 /// Whether the ranks have descendants that are still alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Leftovers {
@@ -90,8 +93,10 @@ impl Run {
         }
     }
 
-    pub(super) fn enforce_lease(&mut self) {
+    pub(super) fn enforce_lease(&mut self, now: Instant) {
         let Some(left) = self.lease_left() else { return };
+        // From the same reading as the alarm, so that an armed alarm is never slept through.
+        self.lease_check = (!left.is_zero()).then(|| now + left.min(LEASE_CHECK));
         let stays_suspended = self.suspended && self.start.directive.suspended;
         alarm::set(Some(left).filter(|left| !left.is_zero() && !stays_suspended));
         if left.is_zero() && !self.suspended {
@@ -159,6 +164,7 @@ impl Run {
     pub fn release(&mut self, now: Instant) {
         self.stacks = None;
         self.roster.running().for_each(|(_, pid)| tree::signal_group(pid, libc::SIGKILL));
+        self.lease_check = None;
         if self.lease.take().is_some() {
             alarm::set(None);
         }
