@@ -108,6 +108,16 @@ fn a_rank_whose_children_pass_the_memory_limit_is_killed() {
 }
 
 #[test]
+fn an_orphan_that_leads_its_own_group_counts_towards_its_ranks_memory() {
+    everywhere(|site| {
+        // The pause lets it be orphaned before it grows.
+        let hog = "sleep 0.2; dd if=/dev/zero bs=64M count=1 | sleep 600";
+        let rank = format!("(timeout 600 sh -c '{hog}' &); sleep 600");
+        site.spread(1, "--memory-limit 32M", &rank).finish().exits(137).says("the limit is 32 MiB");
+    });
+}
+
+#[test]
 fn ranks_can_be_held_at_their_first_instruction() {
     let site = Site::cluster(1, 2);
     let running = site.run("-n 2 --stop-at-start", "touch ran").start();

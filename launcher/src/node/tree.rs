@@ -21,6 +21,7 @@ pub(super) struct Process {
     pub pid: Pid,
     pub parent: i32,
     pub group: i32,
+    pub session: i32,
     /// CPU time, its own and that of the children that it has waited for.
     pub ticks: u64,
     pub resident_pages: u64,
@@ -38,6 +39,7 @@ impl Process {
             pid,
             parent: field(4)? as i32,
             group: field(5)? as i32,
+            session: field(6)? as i32,
             ticks: (14..=17).filter_map(field).sum(),
             resident_pages: field(24)?,
             ignored_signals: field(33)?,
@@ -128,7 +130,7 @@ mod tests {
         let stat = b"9 (a) R 1 (\xff) S 2 3 4 0 -1 0 0 0 0 0 10 20 30 40 20 0 1 0 5 6 77 \
                      0 0 0 0 0 0 0 0 2 0";
         let process = Process::parse(Pid::from_raw(9).unwrap(), stat).unwrap();
-        assert_eq!((process.parent, process.group), (2, 3));
+        assert_eq!((process.parent, process.group, process.session), (2, 3, 4));
         assert_eq!((process.ticks, process.resident_pages), (100, 77));
         assert!(process.ignores(libc::SIGINT) && !process.ignores(libc::SIGTERM));
     }

@@ -172,6 +172,7 @@ impl Launch<'_> {
             directory: c_string(&directory)?,
             descriptor_limit: self.descriptor_limit,
             umask: spec.umask.map(|mask| u32::from(mask).into()),
+            own_session: self.watchdog.is_some() || debug.stacks_on_timeout,
             debuggable: debug.stop_at_start || debug.stacks_on_timeout,
             stop_at_start: debug.stop_at_start,
         };

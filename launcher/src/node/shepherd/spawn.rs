@@ -24,7 +24,7 @@ use rustix::{
     io::{Errno, fcntl_dupfd_cloexec},
     process::{
         PTracer, Pid, Resource, Rlimit, Signal, WaitOptions, chdir, getpid, getppid, getrlimit,
-        set_parent_process_death_signal, set_ptracer, setpgid, setrlimit, umask, waitpid,
+        set_parent_process_death_signal, set_ptracer, setpgid, setrlimit, setsid, umask, waitpid,
     },
     thread::futex,
 };
@@ -52,6 +52,9 @@ pub(super) struct Image {
     pub directory: CString,
     pub descriptor_limit: Rlimit,
     pub umask: Option<Mode>,
+    /// Lead a session and not just a group, so that even orphans can be traced to this process.
+    /// That costs far more, since the scheduler makes a group of its own for each session.
+    pub own_session: bool,
     /// Let any process of this user attach, where Yama would allow only ancestors.
     pub debuggable: bool,
     pub stop_at_start: bool,
@@ -235,8 +238,8 @@ impl Child {
         if getppid() != Some(self.parent) {
             return Err(process(Errno::SRCH));
         }
-        // A session would cost far more, since the scheduler makes a group of its own for each.
-        setpgid(None, None).map_err(process)?;
+        let led = if image.own_session { setsid().map(drop) } else { setpgid(None, None) };
+        led.map_err(process)?;
         let descriptors = self.descriptors.iter().map(|(from, to)| (from.as_raw_fd(), *to));
         let needed = descriptors.clone().fold(PMI_FD, |highest, (from, _)| highest.max(from));
         // SAFETY: the child takes a table of its own, and closes descriptors only in that.

@@ -104,6 +104,7 @@ fn start_gdb(
         directory: c_string(root)?,
         descriptor_limit: getrlimit(Resource::Nofile),
         umask: None,
+        own_session: false,
         debuggable: false,
         stop_at_start: false,
     });

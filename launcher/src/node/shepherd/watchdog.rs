@@ -98,11 +98,12 @@ impl Watchdog {
     }
 }
 
-/// Each rank's processes, by its process id. That is also its group, which orphans stay in.
+/// Each rank's processes, by its process id. That is also its session, which orphans stay in,
+/// provided that it was started with one of its own.
 pub(super) fn by_rank() -> BTreeMap<i32, Vec<Process>> {
     let mut processes = BTreeMap::<_, Vec<_>>::new();
     for family in tree::families() {
-        processes.entry(family[0].group).or_default().extend(family);
+        processes.entry(family[0].session).or_default().extend(family);
     }
     processes
 }
