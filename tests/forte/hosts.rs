@@ -195,14 +195,16 @@ fn the_binary_is_copied_once_to_a_host_that_lacks_it() {
 }
 
 #[test]
-fn another_version_on_the_path_is_passed_over() {
-    let site = Mock::new(1, r#"rm -f "$LINK"; PATH=$PWD/bin:/usr/bin:/bin"#);
+fn another_version_and_an_unrelated_program_are_passed_over() {
+    // To the real binary, it looks as if the launcher wanted another version.
+    let hook = format!(
+        r#"mkdir bin; ln -s /bin/true bin/forte; PATH=$PWD/bin:/usr/bin:/bin
+        rm "$LINK"; echo 'exec {FORTE} $1 0.0.0' >"$LINK"; chmod +x "$LINK""#
+    );
+    let site = Mock::new(1, &hook);
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let link = dir.path().join("forte");
     fs::hard_link(FORTE, &link).unwrap();
-    // To the real binary, it looks as if the launcher wanted another version.
-    let other = format!("mkdir bin; echo 'exec {FORTE} $1 0.0.0' >bin/forte; chmod +x bin/forte");
-    site.command("sh").args(["-c", &other]).finish().ok();
     let arguments = shlex::split(&format!("run {} --debug-daemons true", site.options())).unwrap();
     site.command(&link).args(arguments).env("LINK", &link).finish().ok().says("lacks this version");
 }

@@ -155,7 +155,9 @@ impl Environment {
             settings.remedy_delays(world, self.machine.crowded);
         }
         let tuned = settings.take();
-        let is_worthwhile = world.tune && self.view.local.len() >= RANKS_WORTH_A_TOPOLOGY;
+        // All ranks ask under one key, and another program may have another hwloc or other settings.
+        let is_worthwhile =
+            world.tune && world.apps.len() == 1 && self.view.local.len() >= RANKS_WORTH_A_TOPOLOGY;
         self.topology = is_worthwhile.then(|| settings.topology(&tuned)).flatten();
         let source = |file: &TopologyFile| format!("<the output of {}>", file.tool().display());
         let offered = self.topology.as_ref().map(|file| (TOPOLOGY_KEY.to_owned(), source(file)));

@@ -12,11 +12,12 @@ decline() {
 is_wanted() { [ "$("$1" --version 2>&1 </dev/null)" = "$version" ]; }
 
 # Spares a lone shell a second start of the binary, which here checks its version and reports for
-# itself. These statuses mean that it is another version, or could not be loaded.
+# itself. These statuses mean that it is another version, could not be loaded, or is for
+# another CPU.
 serves() {
     "$1" "$outpost" "$version"
     status=$?
-    case $status in 1 | 2 | 126 | 127) return 1 ;; *) exit $status ;; esac
+    case $status in 1 | 2 | 126 | 127 | 132) return 1 ;; *) exit $status ;; esac
 }
 
 # Another user could have put anything at a path such as /tmp/forte.
@@ -60,8 +61,8 @@ install() {
 
 main() {
     version=$1 platform=$2 forte=$3 outpost=$4 shells=$5
-    try() { if [ "$shells" = 1 ]; then serves "$1"; else is_wanted "$1"; fi; }
-    { is_ours "$forte" && try "$forte"; } || { forte=$(command -v forte) && try "$forte"; } || forte=
+    { is_ours "$forte" && if [ "$shells" = 1 ]; then serves "$forte"; else is_wanted "$forte"; fi; } ||
+        { forte=$(command -v forte) && is_wanted "$forte"; } || forte=
     while
         if [ -n "$forte" ]; then report ready; else report lacking; fi
         read -r order hash size

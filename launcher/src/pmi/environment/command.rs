@@ -109,8 +109,11 @@ fn without_assignments(mut words: Vec<String>) -> Option<Vec<String>> {
     (!words.iter().any(|word| matters(word))).then_some(rest)
 }
 
+/// Anything but a plain name, such as `$SETTINGS`, may stand for any variables.
 fn matters(assignment: &str) -> bool {
-    TELLING.iter().any(|name| assignment.starts_with(name))
+    let name = assignment.split('=').next().unwrap_or_default();
+    !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        || TELLING.iter().any(|telling| name.starts_with(telling))
 }
 
 /// The command on a script's last line, if the others only set limits and unrelated variables.
@@ -172,7 +175,14 @@ mod tests {
         for line in ["LD_LIBRARY_PATH=x ./app", "-i ./app", "sh -c 'cd x; ./app'", "sh -l wrap"] {
             assert!(!sees_through(line, "./app"), "{line}");
         }
-        for line in ["module load mpi", ". ./profile", "export A OPAL_PREFIX=x", "UCX_TLS=tcp"] {
+        for line in [
+            "module load mpi",
+            ". ./profile",
+            "export A OPAL_PREFIX=x",
+            "UCX_TLS=tcp",
+            "export $(cat site.env)",
+            "export $SETTINGS",
+        ] {
             assert!(!sees_through("./wrap ./app", &format!("#!/bin/sh\n{line}\n$@")), "{line}");
         }
         assert!(!sees_through("./wrap", "#!/bin/sh\nexec ./wrap"));

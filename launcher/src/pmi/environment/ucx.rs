@@ -18,8 +18,8 @@ pub(super) struct Ucx {
 impl Ucx {
     /// The places are those of `ucs_config_parse_config_files`.
     pub fn of(libucs: &Path, command: &Command) -> Option<Self> {
-        let beside = libucs.with_file_name("../etc/ucx");
-        let installed = [Path::new("/etc/ucx"), &beside];
+        let [beside, older] = ["../etc/ucx", "../etc"].map(|it| libucs.with_file_name(it));
+        let installed = [Path::new("/etc/ucx"), &beside, &older];
         let named = ["HOME", "UCX_CONFIG_DIR"].into_iter().filter_map(|name| command.get(name));
         let places = installed.into_iter().chain(named.map(Path::new)).chain([Path::new("")]);
         let mut given: Vec<_> = command.names().map(String::from).collect();
