@@ -211,3 +211,26 @@ fn an_mpi_job_is_told_to_restart_whole() {
         command.arg(mpi.check()).finish().exits(2).says("use --max-restarts");
     }
 }
+
+mod slow {
+    use std::time::{Duration, Instant};
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs ten minutes of every core"]
+    fn busy_cores_cost_no_node_its_jobs() {
+        let spinners = 6 * std::thread::available_parallelism().unwrap().get();
+        let site = Site::cluster(3, spinners as u32);
+        let options = format!("-n {spinners} --map-by node --max-restarts 1");
+        let busy = site.run(&options, "echo $FORTE_ATTEMPT; until [ -e go ]; do :; done").start();
+        let (begun, mut jobs) = (Instant::now(), 0);
+        while begun.elapsed() < Duration::from_mins(10) {
+            site.run("-n 3 --map-by node", "forte gate wait met; sleep 0.5").finish().ok();
+            jobs += 1;
+        }
+        site.write("go", "");
+        assert_eq!(busy.finish().ok().stdout, "0\n".repeat(spinners));
+        eprintln!("{jobs} jobs ran beside {spinners} ranks that spun");
+    }
+}

@@ -47,3 +47,19 @@ fn a_subscriber_that_stops_reading_holds_nobody_up_and_misses_nothing() {
     let revisions: Value = (0..PUTS).map(put).collect();
     assert_eq!(column(&stalled.take(PUTS).collect::<Vec<_>>(), "seq"), revisions);
 }
+
+#[test]
+fn resuming_from_before_what_retention_has_kept_gives_410() {
+    let site = Site::cluster_with("--servers 1 --nodes 0 --retain-age 0.1");
+    let http = site.http();
+    let revision = http.send("PUT", "/v1/kv/app/key", "1").ok()["revision"].take();
+    // A stream that opens has no end, so only its status is read.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let dialer = forte_registry::net::Dialer::new(site.token().into());
+    let client = forte_api::Client::new([site.endpoints()[0].parse().unwrap()], dialer);
+    let from_start = forte_api::client::Call::get("/v1/events?after=0");
+    wait_until("retention", || runtime.block_on(client.open(from_start.clone())).is_err());
+
+    http.get("/v1/events?after=0").refuses(410, "compacted");
+    assert_eq!(http.get("/v1/kv/app/key").ok()["revision"], revision);
+}
