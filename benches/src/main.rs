@@ -44,6 +44,7 @@ const COMPARISONS: &[(&str, Comparison)] = &[
     ("subscribers", registry::subscribers),
     ("gates", registry::gates),
     ("memory", registry::memory),
+    ("retention", registry::retention),
     ("throughput", throughput::compare),
     ("scale", scale::nodes),
     ("history", scale::history),

@@ -3,7 +3,10 @@
 
 mod workloads;
 
-use std::time::{Duration, Instant};
+use std::{
+    process::Stdio,
+    time::{Duration, Instant},
+};
 
 use forte_api::Arrive;
 use forte_statemachine::{GateName, JobId, Rank};
@@ -14,7 +17,7 @@ pub use self::workloads::share;
 use self::workloads::{OfEtcd, OfForte, Workload, barriers, fill};
 use crate::{
     etcd::Etcd,
-    harness::{Bench, Cluster, Contender, Result, heading, largest, milliseconds, row},
+    harness::{Bench, Cluster, Contender, Result, command, heading, largest, milliseconds, row},
 };
 
 const COLUMNS: &[&str] = &["", "Forte", "etcd"];
@@ -145,6 +148,28 @@ pub fn memory(bench: &Bench) -> Result<()> {
     {
         let [ours, theirs] = [largest(&pids[0], field)?, largest(&pids[1], field)?];
         row([format!("{title}, largest member"), format!("{ours} MiB"), format!("{theirs} MiB")]);
+    }
+    Ok(())
+}
+
+/// Memory and disk over ten million puts, with 100 MB of history kept.
+pub fn retention(bench: &Bench) -> Result<()> {
+    const STRETCH: usize = 2_000_000;
+
+    let cluster = bench.cluster(&format!("{NO_NODES} --retain-bytes 100000000"))?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let store = OfForte::new(cluster.client()?)?;
+    let servers = runtime.block_on(store.0.cluster())?.servers;
+    let pids: Vec<_> = servers.iter().filter_map(|server| server.pid).collect();
+    heading("Retention", &["Puts", "Largest server's memory", "One server's disk"]);
+    for stretch in 1..=5 {
+        runtime.block_on(Workload::Puts { count: STRETCH, clients: 256 }.run(&store))?;
+        let mut usage = command("du", "-sm");
+        usage.arg(cluster.dir().join("server1")).stdout(Stdio::piped());
+        let usage = String::from_utf8(usage.output()?.stdout)?;
+        let disk = usage.split_whitespace().next().unwrap_or_default();
+        let memory = largest(&pids, "VmRSS:")?;
+        row([(stretch * STRETCH).to_string(), format!("{memory} MiB"), format!("{disk} MiB")]);
     }
     Ok(())
 }
