@@ -23,7 +23,7 @@ use self::{host::Host, leader::Leader, referee::Referee};
 const STEP: u64 = 100;
 const NODE_TIMEOUT: u64 = 2000;
 const FAULTS_END: u64 = 20_000;
-const DEADLINE: u64 = 120_000;
+const DEADLINE: u64 = 600_000;
 const NODES: usize = 4;
 const JOBS: u64 = 6;
 
