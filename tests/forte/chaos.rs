@@ -201,6 +201,11 @@ fn no_acknowledged_write_job_event_or_line_is_lost() {
     ran.sort_unstable();
     assert_eq!(shown.sorted_lines(), ran);
     assert!(ran.is_sorted_by(|a, b| a < b), "a rank ran twice");
+    assert_eq!(
+        ran.iter().filter(|line| line.ends_with(" 1")).count(),
+        ran.len() / 2,
+        "jobs shrank"
+    );
 
     let output = long_job.finish().ok().stdout;
     for rank in ["0", "1"] {
