@@ -57,17 +57,15 @@ fn publish(event: &JobEvent, cx: &mut Apply<'_>) {
 }
 
 impl Projection for Jobs {
-    /// The head merges all that is waiting into one entry. Each fact stands or falls alone.
+    /// The head merges all that is waiting into one entry.
     type Fact = Vec<Fact>;
     /// The answer to the last fact; a client's entry has only one.
     type Reply = Result<Accepted, Rejection>;
 
     fn apply(&mut self, facts: Vec<Fact>, cx: &mut Apply<'_>) -> Self::Reply {
-        let (mut reply, mut effects) = (Ok(Accepted::Done), Vec::new());
-        for fact in facts {
-            reply = self.state.apply(Time(cx.time()), fact, &mut effects);
-            effects.drain(..).for_each(|effect| self.carry_out(effect, cx));
-        }
+        let mut effects = Vec::new();
+        let reply = self.state.apply_entry(Time(cx.time()), facts, &mut effects);
+        effects.into_iter().for_each(|effect| self.carry_out(effect, cx));
         reply
     }
 

@@ -51,6 +51,28 @@ pub struct State {
 }
 
 impl State {
+    /// Applies the facts of one log entry in order, and gives the answer to the last.
+    ///
+    /// Each stands or falls alone, except that a placement was planned on top of those before it
+    /// in its entry, and falls with them. Its `basis` cannot tell: a rival's would count the same.
+    pub fn apply_entry(
+        &mut self,
+        now: Time,
+        facts: Vec<Fact>,
+        effects: &mut Vec<Effect>,
+    ) -> Result<Accepted, Rejection> {
+        let (mut answer, mut plan_holds) = (Ok(Accepted::Done), true);
+        for fact in facts {
+            let places = matches!(fact, Fact::Placed { .. } | Fact::Relocated { .. });
+            answer = match places && !plan_holds {
+                true => Err(Rejection::Outdated),
+                false => self.apply(now, fact, effects),
+            };
+            plan_holds &= !places || answer.is_ok();
+        }
+        answer
+    }
+
     /// Applies one fact, made at `now`. A rejected fact changes nothing and has no effects.
     pub fn apply(
         &mut self,

@@ -95,20 +95,20 @@ fn copy<T: serde::Serialize + serde::de::DeserializeOwned>(value: &T) -> T {
 /// The committed log, and the state at its end.
 #[derive(Default)]
 struct Log {
-    entries: Vec<(Time, Fact)>,
+    entries: Vec<(Time, Vec<Fact>)>,
     state: State,
 }
 
 impl Log {
-    fn append(&mut self, mut fact: Fact, world: &mut World) {
-        if let Fact::Placed { placement, .. } = &mut fact
+    fn append(&mut self, mut facts: Vec<Fact>, world: &mut World) {
+        if let Some(Fact::Placed { placement, .. }) = facts.first_mut()
             && world.has(Bug::HeadPlacesOnABusyNode)
         {
             Arc::make_mut(placement).shares[0].node = "n0".into();
         }
         let (now, mut effects) = (Time(world.now), Vec::new());
-        let _ = self.state.apply(now, fact.clone(), &mut effects);
-        self.entries.push((now, fact));
+        let _ = self.state.apply_entry(now, facts.clone(), &mut effects);
+        self.entries.push((now, facts));
         world.referee.logged(&self.state, now, effects);
     }
 }
@@ -122,8 +122,8 @@ struct Replica {
 
 impl Replica {
     fn catch_up(&mut self, log: &Log) {
-        for (time, fact) in &log.entries[self.applied..] {
-            let _ = self.state.apply(*time, fact.clone(), &mut Vec::new());
+        for (time, facts) in &log.entries[self.applied..] {
+            let _ = self.state.apply_entry(*time, facts.clone(), &mut Vec::new());
         }
         self.applied = log.entries.len();
     }
@@ -161,14 +161,12 @@ fn simulate(seed: u64, bug: Option<Bug>) -> Referee {
     while world.now < DEADLINE && world.referee.broken.is_empty() {
         world.now += STEP;
         if submitted < JOBS && world.now > 500 && world.roll(15) == 0 {
-            log.append(random_job(world), world);
+            log.append(vec![random_job(world)], world);
             submitted += 1;
         }
         if world.fault(200) {
-            log.append(
-                Fact::Commanded(JobId(1 + world.roll(JOBS)), Command::Cancel { signal: None }),
-                world,
-            );
+            let job = JobId(1 + world.roll(JOBS));
+            log.append(vec![Fact::Commanded(job, Command::Cancel { signal: None })], world);
         }
         if world.fault(40) {
             // The follower restarts from a snapshot, and the next leader from that.

@@ -82,7 +82,7 @@ impl Leader {
         // A proposal that times out may or may not have been committed.
         let timed_out = world.fault(15);
         if !timed_out || world.fault(2) {
-            facts.into_iter().for_each(|fact| log.append(fact, world));
+            log.append(facts, world);
         }
         if timed_out {
             self.schedule = Schedule::default();

@@ -45,7 +45,7 @@ impl Referee {
         self.succeeded.extend((exit == Exit::SUCCESS).then_some(process));
     }
 
-    /// Checks what one fact led to.
+    /// Checks what one entry led to.
     pub fn logged(&mut self, state: &State, now: Time, effects: Vec<Effect>) {
         for effect in effects {
             match effect {

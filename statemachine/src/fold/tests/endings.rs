@@ -28,6 +28,20 @@ fn a_placement_is_refused_once_another_has_been_taken_before_it() {
 }
 
 #[test]
+fn a_placement_falls_with_the_one_before_it_in_its_entry() {
+    let mut story = Story::new();
+    let jobs = [(); 2].map(|()| story.submit(json!({})).unwrap());
+    let [first, mut second] = jobs.map(|job| story.placing(job).unwrap());
+    if let Fact::Placed { basis, .. } = &mut second {
+        *basis += 1;
+    }
+    // Another head was quicker, so the count is what the second expects.
+    story.tell(first.clone()).unwrap();
+    let answer = story.state.apply_entry(story.now, vec![first, second], &mut Vec::new());
+    assert_eq!(answer, Err(Rejection::Outdated));
+}
+
+#[test]
 fn the_first_failure_decides_and_the_rest_are_listed() {
     let (mut story, job) = Story::running(json!({}));
     story.report(job, "b", exited("3", Exit::Code(2)));
