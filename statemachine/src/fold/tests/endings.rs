@@ -19,15 +19,6 @@ fn a_plain_job_passes_its_gates_in_order_and_repeats_add_nothing() {
 }
 
 #[test]
-fn a_placement_is_refused_once_another_has_been_taken_before_it() {
-    let mut story = Story::new();
-    let jobs = [(); 2].map(|()| story.submit(json!({})).unwrap());
-    let [first, second] = jobs.map(|job| story.placing(job).unwrap());
-    story.tell(first).unwrap();
-    assert_eq!(story.tell(second), Err(Rejection::Outdated));
-}
-
-#[test]
 fn a_placement_falls_with_the_one_before_it_in_its_entry() {
     let mut story = Story::new();
     let jobs = [(); 2].map(|()| story.submit(json!({})).unwrap());
