@@ -170,7 +170,7 @@ impl Launch<'_> {
             arguments: arguments.iter().map(c_string).collect::<io::Result<_>>()?,
             environment: environment.entries(),
             directory: c_string(&directory)?,
-            descriptor_limit: self.descriptor_limit,
+            limits: vec![(Resource::Nofile, self.descriptor_limit)],
             umask: spec.umask.map(|mask| u32::from(mask).into()),
             own_session: self.watchdog.is_some() || debug.stacks_on_timeout,
             debuggable: debug.stop_at_start || debug.stacks_on_timeout,

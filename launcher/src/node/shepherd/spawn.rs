@@ -50,7 +50,8 @@ pub(super) struct Image {
     pub arguments: Vec<CString>,
     pub environment: Vec<CString>,
     pub directory: CString,
-    pub descriptor_limit: Rlimit,
+    /// The limits that differ from this process's own.
+    pub limits: Vec<(Resource, Rlimit)>,
     pub umask: Option<Mode>,
     /// Lead a session and not just a group, so that even orphans can be traced to this process.
     /// That costs far more, since the scheduler makes a group of its own for each session.
@@ -259,7 +260,9 @@ impl Child {
             })
             .map_err(process)?;
         }
-        setrlimit(Resource::Nofile, image.descriptor_limit).map_err(process)?;
+        for &(resource, limit) in &image.limits {
+            setrlimit(resource, limit).map_err(process)?;
+        }
         image.umask.map(umask);
         if !cpus.is_empty() {
             // SAFETY: the mask is as long as the call is told.

@@ -11,7 +11,7 @@ use std::{
 use forte_statemachine::{JobSpec, Rank};
 use rustix::{
     pipe::{PipeFlags, pipe_with},
-    process::{Pid, Resource, getrlimit},
+    process::Pid,
 };
 
 use super::{
@@ -102,7 +102,7 @@ fn start_gdb(
         arguments: arguments.iter().map(c_string).collect::<Result<_, _>>()?,
         environment: environment.entries(),
         directory: c_string(root)?,
-        descriptor_limit: getrlimit(Resource::Nofile),
+        limits: Vec::new(),
         umask: None,
         own_session: false,
         debuggable: false,
