@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 
 pub use self::{
     check::SpecError,
-    text::{Env, OsText},
+    text::{Env, InputText, OsText},
     torch::{Torch, TorchPart},
 };
 use crate::{
@@ -155,16 +155,39 @@ impl Default for Ending {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Io {
-    /// Who reads the input that a client forwards. The other ranks read `/dev/null`.
+    /// Who reads the input. The other ranks read `/dev/null`.
     pub stdin: Stdin,
-    /// A reader is about to attach, so hold ranks back rather than drop their output.
+    /// The whole input, of up to 1 MiB, which those ranks read at every start. Without it, they
+    /// read what a client sends. It is never shown again.
+    #[serde(skip_serializing_if = "is_default")]
+    pub input: Option<InputText>,
+    /// A reader is about to attach, so keep the output for it.
     pub attached: bool,
     /// Give each rank a pseudo-terminal as its stdout.
     pub pty: bool,
+    /// Which programs get one even without `pty`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub auto_pty: AutoPty,
     /// Send stderr to stdout.
     pub merge_stderr: bool,
     /// Also write each rank's output to files of its own, named after this, on its node.
     pub output_filename: Option<OsText>,
+}
+
+/// Which programs get a pseudo-terminal as their stdout unasked.
+///
+/// Open MPI's own launcher gives every rank one. Programs then write each line at once, so that
+/// a crash loses none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum AutoPty {
+    /// None.
+    Never,
+    /// Those that are seen to use Open MPI.
+    #[default]
+    OpenMpi,
+    /// Also those that may come to use it, such as interpreters.
+    PossiblyOpenMpi,
 }
 
 /// Who reads standard input.
@@ -290,6 +313,7 @@ impl JobSpec {
     pub(crate) fn without_secrets(&self) -> Self {
         let mut public = self.clone();
         public.env = None;
+        public.io.input = None;
         public.apps.iter_mut().for_each(|app| app.env = None);
         public
     }

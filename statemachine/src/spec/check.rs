@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Env, JobSpec, Stdin};
+use super::{Env, InputText, JobSpec, Stdin};
 use crate::{GateName, Span, placement::MAX_RANKS};
 
 const MAX_APPS: usize = 1024;
@@ -33,6 +33,8 @@ pub enum SpecError {
     VariableName,
     #[error("standard input is meant for rank {rank}, but the job has only {size} ranks")]
     StdinRank { rank: u32, size: u64 },
+    #[error("\"input\" may be 1 MiB at most, and \"stdin\" must say which ranks read it")]
+    Input,
     #[error("no rank waits at gate {0}, so it cannot be held; hold mapped, a fence or your own")]
     Unholdable(GateName),
     #[error("a lease must last at least {MIN_LEASE}")]
@@ -56,6 +58,10 @@ impl JobSpec {
         require(fits && counts().all(|procs| procs != Some(0)), SpecError::RankCount)?;
         if let (Stdin::Rank(rank), Some(size)) = (self.io.stdin, counts().sum::<Option<u64>>()) {
             require(u64::from(rank.0) < size, SpecError::StdinRank { rank: rank.0, size })?;
+        }
+        if let Some(input) = &self.io.input {
+            let fits = input.as_bytes().len() <= InputText::MAX_BYTES;
+            require(fits && self.io.stdin != Stdin::None, SpecError::Input)?;
         }
 
         let names = self.apps.iter().flat_map(|app| &app.name).chain(&self.name);
@@ -112,6 +118,7 @@ mod tests {
             (r#"{"apps":[{"argv":["a"],"procs":4000000000}]}"#, SpecError::RankCount),
             (r#"{"apps":[{"argv":["a\u0000"]}]}"#, SpecError::Nul),
             (r#"{"apps":[{"argv":["a"],"env":{"A=B":""}}]}"#, SpecError::VariableName),
+            (r#"{"apps":[{"argv":["a"]}],"io":{"input":"unread"}}"#, SpecError::Input),
             (r#"{"apps":[{"argv":["a"]}],"beside":true}"#, SpecError::Beside),
             (
                 r#"{"apps":[{"argv":["a"]}],"hold":["terminated"]}"#,

@@ -115,6 +115,32 @@ impl<'de> Deserialize<'de> for Env {
     }
 }
 
+/// A job's whole standard input. It may hold secrets, so `Debug` shows only its size.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InputText(OsText);
+
+impl InputText {
+    /// The most that a job can carry.
+    pub const MAX_BYTES: usize = 1 << 20;
+
+    /// The input.
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.as_encoded_bytes()
+    }
+}
+
+impl From<Vec<u8>> for InputText {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(OsString::from_vec(bytes).into())
+    }
+}
+
+impl fmt::Debug for InputText {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "InputText({} bytes)", self.0.len())
+    }
+}
+
 macro_rules! described_as {
     ($name:ty, $written:ty) => {
         impl ToSchema for $name {}
@@ -128,6 +154,7 @@ macro_rules! described_as {
 }
 
 described_as!(OsText, WrittenText);
+described_as!(InputText, WrittenText);
 described_as!(Env, WrittenEnv);
 
 #[cfg(test)]
