@@ -179,9 +179,10 @@ fn all_down(cluster: &Cluster) -> ClusterView {
         voter: true,
         lag: None,
         disk_full: false,
+        newest_version: None,
     });
     let (nodes, jobs) = Default::default();
-    ClusterView { leader: None, term: 0, servers: servers.collect(), nodes, jobs }
+    ClusterView { leader: None, term: 0, version: None, servers: servers.collect(), nodes, jobs }
 }
 
 fn server_table(all: &[ServerView], leader: Option<ServerId>) -> Table<5> {

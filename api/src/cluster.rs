@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::extract::State;
-use forte_registry::{ServerId, net::Endpoint};
+use forte_registry::{ServerId, Version, net::Endpoint};
 use forte_statemachine::JobState;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -26,6 +26,9 @@ pub struct ClusterView {
     pub leader: Option<ServerId>,
     /// The number of the latest election.
     pub term: u64,
+    /// The cluster version. It rises once every server supports a newer one.
+    #[serde(default)]
+    pub version: Option<Version>,
     /// The servers, by id. A standalone job has none.
     pub servers: Vec<ServerView>,
     /// The nodes, by name.
@@ -52,6 +55,9 @@ pub struct ServerView {
     pub lag: Option<u64>,
     /// Whether its log has run out of space.
     pub disk_full: bool,
+    /// The newest cluster version that it supports, if it is up.
+    #[serde(default)]
+    pub newest_version: Option<Version>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -79,6 +85,7 @@ impl Api {
             voter: member.voter,
             lag: health.map(|health| foremost - health.applied),
             disk_full: health.is_some_and(|health| health.disk_full),
+            newest_version: health.map(|health| health.newest_version),
         });
         servers.collect()
     }
@@ -107,6 +114,7 @@ async fn get_cluster(State(api): State<Api>, _: Observer) -> Json<ClusterView> {
     Json(ClusterView {
         leader: leadership.leader.filter(|_| is_current),
         term: leadership.term,
+        version: Some(registry.version()),
         servers,
         nodes: state.nodes().map(NodeView::row).collect(),
         jobs: live_jobs(&state),

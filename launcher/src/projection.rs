@@ -8,6 +8,9 @@ use forte_statemachine::{
 };
 use serde::{Deserialize, Serialize};
 
+// The two crates do not know each other, so each names the newest version.
+const _: () = assert!(State::NEWEST_VERSION == forte_registry::Version::NEWEST.0);
+
 /// A job is mostly asked about just after it ends, so this many are kept to spare a replay.
 const RECENT_JOBS: usize = 32;
 
@@ -64,6 +67,7 @@ impl Projection for Jobs {
 
     fn apply(&mut self, facts: Vec<Fact>, cx: &mut Apply<'_>) -> Self::Reply {
         let mut effects = Vec::new();
+        self.state.set_version(cx.version().0);
         let reply = self.state.apply_entry(Time(cx.time()), facts, &mut effects);
         effects.into_iter().for_each(|effect| self.carry_out(effect, cx));
         reply

@@ -5,10 +5,20 @@ use std::io::{self, Read, Write};
 
 use serde::{Serialize, de::DeserializeOwned};
 
-const VERSION: u8 = 1;
+use crate::Version;
 
-pub(crate) fn write(mut to: impl Write, value: &impl Serialize) -> io::Result<()> {
-    to.write_all(&[VERSION])?;
+/// Writes a value whose form is the same in every cluster version.
+pub(crate) fn write(to: impl Write, value: &impl Serialize) -> io::Result<()> {
+    write_versioned(to, Version::V1, value)
+}
+
+/// Writes a value that only a server which supports `version` may read.
+pub(crate) fn write_versioned(
+    mut to: impl Write,
+    version: Version,
+    value: &impl Serialize,
+) -> io::Result<()> {
+    to.write_all(&[version.0])?;
     rmp_serde::encode::write_named(&mut to, value).map_err(io::Error::other)
 }
 
@@ -18,21 +28,24 @@ pub(crate) fn to_vec(value: &impl Serialize) -> io::Result<Vec<u8>> {
 }
 
 /// Reads one value, and no byte beyond it.
-pub(crate) fn read<T: DeserializeOwned>(mut from: impl Read) -> io::Result<T> {
-    check_version(&mut from)?;
+pub(crate) fn read<T: DeserializeOwned>(from: impl Read) -> io::Result<T> {
+    read_versioned(from, Version::NEWEST)
+}
+
+/// As [`read`], for a server that supports versions up to `newest`.
+pub(crate) fn read_versioned<T: DeserializeOwned>(
+    mut from: impl Read,
+    newest: Version,
+) -> io::Result<T> {
+    read_version(&mut from, newest)?;
     rmp_serde::from_read(from).map_err(io::Error::other)
 }
 
-pub(crate) fn from_slice<T: DeserializeOwned>(mut bytes: &[u8]) -> io::Result<T> {
-    check_version(&mut bytes)?;
-    rmp_serde::from_slice(bytes).map_err(io::Error::other)
-}
-
-fn check_version(mut from: impl Read) -> io::Result<()> {
-    let mut version = [0];
-    from.read_exact(&mut version)?;
-    match version {
-        [VERSION] => Ok(()),
-        [other] => Err(io::Error::other(format!("format version {other} needs a newer Forte"))),
-    }
+/// Reads the byte that comes first, and fails if it is beyond `newest`.
+pub(crate) fn read_version(mut from: impl Read, newest: Version) -> io::Result<Version> {
+    let mut byte = [0];
+    from.read_exact(&mut byte)?;
+    let version = Version(byte[0]);
+    version.require_within(newest)?;
+    Ok(version)
 }

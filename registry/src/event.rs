@@ -12,7 +12,7 @@ use std::{
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::number::number;
+use crate::{Version, number::number};
 
 const FORMAT: u8 = 1;
 /// The last millisecond that RFC 3339 can write.
@@ -105,21 +105,45 @@ pub(crate) struct Position {
     pub time: u64,
     /// Bytes in all events so far.
     pub offset: u64,
+    /// A CRC-32 of all events since version 1 ended. Replicas compare it.
+    #[serde(default)]
+    pub checksum: u32,
 }
 
 /// Numbers and renders events, and holds them until they are published.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Journal {
     pub position: Position,
+    /// The highest version that any command has had. `None` before the first command.
+    #[serde(default = "version_of_old_snapshots")]
+    pub version: Option<Version>,
     #[serde(skip)]
     pub pending: Vec<Event>,
     #[serde(skip)]
     scratch: Vec<u8>,
 }
 
+fn version_of_old_snapshots() -> Option<Version> {
+    Some(Version::V1)
+}
+
 impl Journal {
+    /// Takes note of a command's version. The cluster's version never falls.
+    pub fn raise_version(&mut self, version: Version) {
+        if self.version == Some(Version::V1) {
+            // Snapshots of version 1 hold no checksum, so replicas can only agree from here on.
+            self.position.checksum = 0;
+        }
+        self.version = self.version.max(Some(version));
+    }
+
+    /// The checksum of the events so far, once it is the same on every replica.
+    pub fn checksum(&self) -> Option<u32> {
+        (self.version >= Some(Version::V2)).then_some(self.position.checksum)
+    }
+
     pub fn emit(&mut self, header: Header<'_>, body: &impl Serialize) -> Seq {
-        let Position { seq, time, offset } = self.position;
+        let Position { seq, time, offset, checksum } = self.position;
         let seq = seq.next();
         let json_at = self.open(seq, &Stamp { time, offset, header });
         let body_at = self.scratch.len();
@@ -133,7 +157,10 @@ impl Journal {
             self.scratch.push(b'}');
         }
         let record = Bytes::copy_from_slice(&self.scratch);
-        self.position = Position { seq, time, offset: offset + record.len() as u64 };
+        let mut hasher = crc32fast::Hasher::new_with_initial(checksum);
+        hasher.update(&record);
+        let checksum = hasher.finalize();
+        self.position = Position { seq, time, offset: offset + record.len() as u64, checksum };
         let Header { job, closes, .. } = header;
         self.pending.push(Event { seq, time, job, closes, offset, record, json_at });
         seq

@@ -3,13 +3,14 @@
 //! Nothing here reads a clock or does I/O. A command whose request id is still remembered is
 //! skipped, so the layers below may deliver one any number of times.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
 use crate::{
-    Apply, Caller, Entry, Error, Projection, Rejection, Seq, Store, Write, Written, window::Window,
+    Apply, Caller, Entry, Error, Projection, Rejection, Seq, Store, Version, Write, Written,
+    encoding, window::Window,
 };
 
 // These sizes decide which commands are skipped, so they are part of what a log means. Facts
@@ -29,13 +30,34 @@ pub(crate) struct Command<F> {
     pub action: Action<F>,
 }
 
+impl<F: Serialize + DeserializeOwned> Command<F> {
+    /// The form in which it is logged.
+    pub fn encode(&self, version: Version) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(512);
+        encoding::write_versioned(&mut bytes, version, self)?;
+        Ok(bytes)
+    }
+
+    /// Reads a command and its version, for a server that supports versions up to `newest`.
+    pub fn decode(mut bytes: &[u8], newest: Version) -> io::Result<(Version, Self)> {
+        let version = encoding::read_version(&mut bytes, newest)?;
+        let command = rmp_serde::from_slice(bytes).map_err(|error| {
+            io::Error::other(format!(
+                "the log holds an entry that this Forte does not understand ({error}); \
+                 start this server with the same release as the others"
+            ))
+        })?;
+        Ok((version, command))
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Action<F> {
     /// A fact for the projection.
     Fact(F),
     /// A write, its caller, and a checksum that tells a retry from a reused request id.
     Write(Write, Option<Caller>, u32),
-    /// Only moves the clock on, so that leases expire in an idle registry.
+    /// Only moves the clock on, so that leases expire in an idle registry, or raises the version.
     Tick,
     /// Discards history up to and including this event.
     Discard(Seq),
@@ -67,7 +89,8 @@ impl<P: Projection> Default for State<P> {
 }
 
 impl<P: Projection> State<P> {
-    pub fn apply(&mut self, Command { request, time, action }: Command<P::Fact>) {
+    pub fn apply(&mut self, version: Version, Command { request, time, action }: Command<P::Fact>) {
+        self.store.journal.raise_version(version);
         self.store.advance(time);
         match action {
             Action::Fact(fact) if self.facts.get(request).is_none() => {

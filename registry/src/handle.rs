@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use crate::{
     Caller, Error, Event, Filter, Invalid, Leadership, OpenError, Projection, Retention, Seq,
-    ServerId, Store, Subscription, Write, Written, encoding,
+    ServerId, Store, Subscription, Version, Write, Written, encoding,
     fold::{Action, Command},
     history::{Archive, History},
     member::{Durable, Member},
@@ -28,7 +28,7 @@ const BACKLOG_BYTES: u64 = 256 << 20;
 /// Reads are of this member's state; call [`barrier`](Self::barrier) first to make one
 /// linearizable. A write may be retried, here or on another member, with the same request id.
 pub struct Registry<P: Projection> {
-    member: Arc<Member<P>>,
+    pub(crate) member: Arc<Member<P>>,
     log: Arc<Log>,
 }
 
@@ -53,7 +53,8 @@ impl<P: Projection> Registry<P> {
         let alone =
             Leadership { leader: Some(ServerId(1)), term: 1, leading: true, in_touch: true };
         let log = Log::Alone { leadership: watch::Sender::new(alone), expiry: Once::new() };
-        Self { member: Arc::new(Member::new(History::default())), log: Arc::new(log) }
+        let member = Member::new(History::default(), Version::NEWEST);
+        Self { member: Arc::new(member), log: Arc::new(log) }
     }
 
     /// Starts one server of a replicated registry, from whatever its directory holds. It runs
@@ -63,7 +64,8 @@ impl<P: Projection> Registry<P> {
         let dir = config.dir.join("history");
         let opening = tokio::task::spawn_blocking(move || Archive::open(&dir, retention));
         let archive = Arc::new(opening.await.map_err(io::Error::from)??);
-        let member = Arc::new(Member::new(History::archived_in(archive.clone())));
+        let member =
+            Arc::new(Member::new(History::archived_in(archive.clone()), config.newest_version));
         let machine = Durable { member: member.clone(), archive: archive.clone() };
         let replica = Replica::open(config, Arc::new(machine)).await?;
         let registry = Self { member, log: Arc::new(Log::Replicated(replica.clone())) };
@@ -104,19 +106,40 @@ impl<P: Projection> Registry<P> {
     }
 
     async fn commit(&self, request: Uuid, action: Action<P::Fact>) -> Result<(), Error> {
+        let version = self.version_to_log().await?;
+        self.commit_at(version, request, action).await
+    }
+
+    /// The cluster's version as far as this member knows. An empty log starts at the newest.
+    async fn version_to_log(&self) -> Result<Version, Error> {
+        let logged = || self.store(|store| store.journal.version);
+        if logged().is_none() {
+            // This member may only be behind.
+            self.barrier().await?;
+        }
+        // The handshake refuses servers that support less than version 2.
+        Ok(logged().unwrap_or(self.member.newest_version).max(Version::V2))
+    }
+
+    async fn commit_at(
+        &self,
+        version: Version,
+        request: Uuid,
+        action: Action<P::Fact>,
+    ) -> Result<(), Error> {
         let command = Command { request, time: now(), action };
         let Some(replica) = self.replica() else {
-            self.member.fold([command]);
+            self.member.fold([(version, command)]);
             return Ok(());
         };
         if self.member.history.events.backlog_bytes() > BACKLOG_BYTES {
             return Err(raft::Error::DiskFull.into());
         }
-        let encoded = encode(&command)?;
+        let encoded = command.encode(version).map_err(|error| Error::Encode(error.into()))?;
         // A command that cannot be read back would stop every server, and again at each restart.
         // Writes always can be; of a projection's facts nothing is known.
         if matches!(command.action, Action::Fact(_)) {
-            encoding::from_slice::<Command<P::Fact>>(&encoded)
+            Command::<P::Fact>::decode(&encoded, version)
                 .map_err(|error| Invalid::Unreadable(error.to_string()))?;
         }
         drop(command);
@@ -140,6 +163,11 @@ impl<P: Projection> Registry<P> {
     /// Reads keys, leases and triggers. As for [`view`](Self::view), be brief.
     pub fn store<R>(&self, read: impl FnOnce(&Store) -> R) -> R {
         read(&self.member.state.read().store)
+    }
+
+    /// The cluster version, as far as this member has applied the log.
+    pub fn version(&self) -> Version {
+        self.member.state.read_recursive().store.version()
     }
 
     /// The latest event that this member has applied.

@@ -38,6 +38,7 @@ mod store;
 mod subscription;
 #[cfg(test)]
 mod tests;
+mod version;
 mod window;
 
 pub use self::{
@@ -55,4 +56,5 @@ pub use self::{
         Written,
     },
     subscription::{Filter, Subscription},
+    version::Version,
 };

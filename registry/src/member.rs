@@ -10,7 +10,7 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 
 use crate::{
-    Projection, encoding,
+    Projection, Version, encoding,
     fold::{Command, State},
     history::{Archive, History},
     raft::Machine,
@@ -24,19 +24,22 @@ pub(crate) struct Member<P: Projection> {
     pub history: Arc<History>,
     /// When the next lease ends.
     pub deadline: watch::Sender<Option<u64>>,
+    /// The newest cluster version that this server supports.
+    pub newest_version: Version,
 }
 
 impl<P: Projection> Member<P> {
-    pub fn new(history: History) -> Self {
-        Self { state: RwLock::default(), history: history.into(), deadline: Default::default() }
+    pub fn new(history: History, newest_version: Version) -> Self {
+        let (state, deadline) = Default::default();
+        Self { state, history: history.into(), deadline, newest_version }
     }
 
     /// Folds at least one of `commands`, and stops early once they have emitted much.
-    pub fn fold(&self, commands: impl IntoIterator<Item = Command<P::Fact>>) {
+    pub fn fold(&self, commands: impl IntoIterator<Item = (Version, Command<P::Fact>)>) {
         self.change(|state| {
             let start = state.store.journal.position.offset;
-            for command in commands {
-                state.apply(command);
+            for (version, command) in commands {
+                state.apply(version, command);
                 if state.store.journal.position.offset - start > BURST_BYTES {
                     break;
                 }
@@ -67,7 +70,8 @@ impl<P: Projection> Machine for Durable<P> {
     fn apply(&self, commands: &[Bytes]) -> io::Result<u64> {
         let before = self.member.history.events.end().offset;
         // A command that cannot be read stops this server. Skipping it would fork the state.
-        let decoded = commands.iter().map(|command| encoding::from_slice(command));
+        let newest = self.member.newest_version;
+        let decoded = commands.iter().map(|command| Command::decode(command, newest));
         let mut decoded = decoded.collect::<io::Result<Vec<_>>>()?.into_iter();
         while decoded.len() > 0 {
             self.member.fold(&mut decoded);
@@ -80,6 +84,14 @@ impl<P: Projection> Machine for Durable<P> {
         Ok(self.member.history.events.end().offset - before)
     }
 
+    fn checksum(&self) -> Option<u32> {
+        self.member.state.read().store.journal.checksum()
+    }
+
+    fn newest_version(&self) -> Version {
+        self.member.newest_version
+    }
+
     fn snapshot(&self) -> Box<dyn FnOnce(&mut dyn Write) -> io::Result<()> + Send> {
         let under_way = self.archive.snapshots.clone();
         let (state, archive) = (self.member.state.read().frozen(), self.archive.clone());
@@ -87,12 +99,13 @@ impl<P: Projection> Machine for Durable<P> {
             let _until_written = under_way;
             // The log that could produce these events again will go once the snapshot stands.
             archive.flush()?;
-            encoding::write(to, &state)
+            // Forte 0.1 would misread even a state that is still at its own version.
+            encoding::write_versioned(to, state.store.version().max(Version::V2), &state)
         })
     }
 
     fn restore(&self, from: &mut dyn Read) -> io::Result<()> {
-        let mut state: State<P> = encoding::read(from)?;
+        let mut state: State<P> = encoding::read_versioned(from, self.member.newest_version)?;
         state.thaw();
         self.archive.end_at(state.store.seq())?;
         self.member.change(|current| std::mem::swap(current, &mut state));

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Header, Seq, store::Store};
+use crate::{Header, Seq, Version, store::Store};
 
 /// State that is folded from the log beside the registry's keys, in the same sequence.
 ///
@@ -44,6 +44,11 @@ impl Apply<'_> {
     /// Milliseconds since the epoch, as stamped by the proposer. It never goes backwards.
     pub fn time(&self) -> u64 {
         self.0.journal.position.time
+    }
+
+    /// The cluster version in force. The fact must be folded by the rules of that version.
+    pub fn version(&self) -> Version {
+        self.0.version()
     }
 
     /// Emits an event, whose JSON is `seq`, `time` and then the fields of `body`.

@@ -8,6 +8,7 @@
 
 mod backup;
 mod batch;
+mod checksums;
 mod config;
 mod error;
 mod failover;
@@ -24,7 +25,7 @@ mod snapshot;
 mod status;
 mod stored;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod types;
 
 pub use backup::{Backup, RestoreError, restore};

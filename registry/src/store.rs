@@ -24,7 +24,7 @@ pub use self::{
     triggers::{Firing, Trigger, TriggerSpec, Triggers, When},
     txn::{Condition, Operation, Txn},
 };
-use crate::{Header, Invalid, Rejection, Seq, event::Journal, limits};
+use crate::{Header, Invalid, Rejection, Seq, Version, event::Journal, limits};
 
 /// A change to keys, leases or triggers.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,6 +81,11 @@ impl Store {
     /// The last event that this state reflects.
     pub fn seq(&self) -> Seq {
         self.journal.position.seq
+    }
+
+    /// The cluster version, whose rules the fold follows.
+    pub fn version(&self) -> Version {
+        self.journal.version.unwrap_or(Version::NEWEST)
     }
 
     /// The keys.

@@ -3,6 +3,7 @@
 mod history;
 mod model;
 mod promises;
+mod versions;
 
 use imbl::OrdSet;
 use serde::{Deserialize, Serialize};

@@ -9,9 +9,11 @@ mod gates;
 mod reports;
 #[cfg(test)]
 mod tests;
+mod version;
 
 use std::{collections::BTreeSet, sync::Arc};
 
+pub(crate) use self::version::Version;
 use crate::{
     Cause, Change, Exit, Exited, Failure, GateName, GateState, Job, JobEvent, JobState, NodeName,
     Rank, RankSet, Rejection, Signal, Step, Stop, Summary, Time,
@@ -22,6 +24,9 @@ use crate::{
 pub(crate) struct Fold<'a> {
     job: &'a mut Job,
     now: Time,
+    /// The rules to follow.
+    #[allow(dead_code, reason = "no rule differs between the versions yet")]
+    version: Version,
     events: Vec<JobEvent>,
     /// What the job held before, noted only if that changes.
     footprint: Option<Footprint>,
@@ -43,8 +48,8 @@ impl Footprint {
 }
 
 impl<'a> Fold<'a> {
-    pub fn new(job: &'a mut Job, now: Time) -> Self {
-        Self { job, now, events: Vec::new(), footprint: None, exited: RankSet::default() }
+    pub fn new(job: &'a mut Job, now: Time, version: Version) -> Self {
+        Self { job, now, version, events: Vec::new(), footprint: None, exited: RankSet::default() }
     }
 
     /// The events, and the job's earlier footprint if it has changed.

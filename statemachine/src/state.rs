@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Accepted, Fact, Job, JobEvent, JobId, JobSpec, Node, NodeEvent, NodeName, NodeState,
-    Registration, Rejection, RunId, Time,
+    Registration, Rejection, RunId, Time, fold::Version,
 };
 
 /// What the fold asks of its surroundings.
@@ -48,9 +48,20 @@ pub struct State {
     /// Counts the changes after which a job that did not fit might.
     openings: u64,
     node_changes: u64,
+    /// The log keeps it, and gives it again before each entry.
+    #[serde(skip)]
+    version: Version,
 }
 
 impl State {
+    /// The newest cluster version whose rules the fold knows.
+    pub const NEWEST_VERSION: u8 = Version::NEWEST.0;
+
+    /// Has the facts that follow folded by the rules of `version`, rather than the newest.
+    pub fn set_version(&mut self, version: u8) {
+        self.version = Version(version);
+    }
+
     /// Applies the facts of one log entry in order, and gives the answer to the last.
     ///
     /// Each stands or falls alone, except that a placement was planned on top of those before it

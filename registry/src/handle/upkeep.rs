@@ -17,6 +17,7 @@ use crate::{
 };
 
 const TIDY_EVERY: Duration = Duration::from_millis(250);
+const ASK_VERSIONS_EVERY: Duration = Duration::from_millis(500);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Timers do not follow the wall clock when it steps, so a long wait looks at it now and then.
 const LONGEST_WAIT_MS: u64 = 1000;
@@ -31,6 +32,7 @@ impl<P: Projection> Registry<P> {
         tokio::select! {
             () = self.clone().expire_leases() => {}
             () = self.track_majority() => {}
+            () = repeat("raise the cluster version", || self.raise_version(&replica)) => {}
             () = repeat("write history", || flush_when_due(archive.clone())) => {}
             () = repeat("tidy history", || self.tidy(archive.clone(), retention)) => {}
             _ = replica.stopped() => {}
@@ -56,6 +58,24 @@ impl<P: Projection> Registry<P> {
                 }
             }
         }
+    }
+
+    /// As the leader, logs the newest version that every member supports, if that is news.
+    pub(crate) async fn raise_version(&self, replica: &Replica) -> Result<(), Error> {
+        sleep(ASK_VERSIONS_EVERY).await;
+        let logged = || self.store(|store| store.journal.version);
+        let is_behind = logged().is_some_and(|logged| logged < self.member.newest_version);
+        if !is_behind || !self.leadership().borrow().leading {
+            return Ok(());
+        }
+        // A member that does not answer counts as `None`, which is less than any version.
+        let answers = replica.survey().await.into_iter();
+        let supported = answers.map(|(_, health)| Some(health?.newest_version)).min().flatten();
+        if let Some(version) = supported.filter(|_| supported > logged()) {
+            self.commit_at(version, Uuid::nil(), Action::Tick).await?;
+            tracing::info!(%version, "raised the cluster version");
+        }
+        Ok(())
     }
 
     async fn track_majority(&self) {

@@ -270,9 +270,7 @@ fn load(path: &Path) -> io::Result<Carried> {
         return Ok(Carried::default());
     }
     match fs::read(path)?.split_last_chunk() {
-        Some((bytes, sum)) if crc32fast::hash(bytes).to_le_bytes() == *sum => {
-            encoding::from_slice(bytes)
-        }
+        Some((bytes, sum)) if crc32fast::hash(bytes).to_le_bytes() == *sum => encoding::read(bytes),
         _ => Err(segment::Error::Damaged {
             path: path.into(),
             offset: 0,

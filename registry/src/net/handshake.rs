@@ -8,7 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::{ClusterId, Token};
 
 /// Raised whenever peers or agents of two releases could misunderstand each other.
-pub const PROTOCOL_VERSION: u32 = 1;
+///
+/// Raising it rules out upgrading one server at a time. Prefer a field with a default, or a new
+/// [`Version`](crate::Version).
+pub const PROTOCOL_VERSION: u32 = 2;
 
 /// The most that is read from a stranger.
 pub(super) const MAX_HELLO_BYTES: usize = 4096;

@@ -11,6 +11,7 @@ use openraft::SnapshotPolicy;
 
 use super::{OpenError, types::Endpoints};
 use crate::{
+    Version,
     net::{Dialer, ServerId},
     segment::disk::{self, At},
 };
@@ -31,6 +32,8 @@ pub struct Config {
     pub patience: Duration,
     /// How much log is applied before a snapshot, unless the last snapshot is larger than this.
     pub snapshot_after_bytes: u64,
+    /// The newest cluster version that this server supports. Only tests change it.
+    pub(crate) newest_version: Version,
     lock: Arc<OnceLock<File>>,
 }
 
@@ -49,6 +52,7 @@ impl Config {
             bootstrap,
             patience: Duration::from_secs(5),
             snapshot_after_bytes: 32 << 20,
+            newest_version: Version::NEWEST,
             lock: Arc::default(),
         }
     }

@@ -134,6 +134,21 @@ pub enum Stop {
          rebuild it with `forte cluster repair`"
     )]
     Wiped,
+    /// Its fold of the log gave other events than most servers' did.
+    #[error(
+        "this server's events differ from those of server {from}, though their log is the same; \
+         rebuild it with `forte cluster repair`, and report this as a bug"
+    )]
+    Diverged {
+        /// One of the servers that it differs from.
+        from: ServerId,
+    },
+    /// It was started beside a member that speaks another protocol.
+    #[error(
+        "the server at {0} runs a release of Forte that cannot work beside this one; \
+         stop all servers with `forte cluster down`, and start them with one release"
+    )]
+    Incompatible(Endpoint),
     /// Storage or the machine failed.
     #[error("the server cannot go on: {0}")]
     Failed(Arc<dyn std::error::Error + Send + Sync>),

@@ -1,6 +1,7 @@
 //! The replicated state: the [`Machine`] trait, and what drives it for openraft.
 
 use std::{
+    collections::VecDeque,
     fs::File,
     io::{self, Read, Write},
     path::{Path, PathBuf},
@@ -26,10 +27,16 @@ use super::{
     stored::Position,
     types::{Entry, LogId, Snapshot, SnapshotMeta, StoredMembership, Types, entry_bytes},
 };
-use crate::segment::disk::{At, Staged};
+use crate::{
+    Version,
+    segment::disk::{At, Staged},
+};
 
 /// How long applying a backlog may keep the runtime from heartbeats.
 const TIME_SLICE: Duration = Duration::from_millis(2);
+
+/// How far behind this server another may be, in entries, and still be compared with it.
+const CHECKSUMS_KEPT: usize = 4096;
 
 /// Writes a machine's state as it was when [`Machine::snapshot`] was called.
 pub type StateWriter = Box<dyn FnOnce(&mut dyn Write) -> io::Result<()> + Send>;
@@ -43,6 +50,12 @@ pub trait Machine: Send + Sync + 'static {
     /// Applies committed commands, on the runtime, and says how many bytes of history they made.
     /// An error stops the replica.
     fn apply(&self, commands: &[Bytes]) -> io::Result<u64>;
+
+    /// A checksum of all that it has done, which must be the same on every replica, if it has one.
+    fn checksum(&self) -> Option<u32>;
+
+    /// The newest cluster version that it supports.
+    fn newest_version(&self) -> Version;
 
     /// Captures the state cheaply, between applies. The writer runs on a blocking thread, and must
     /// sync any history that the state refers to. If it fails, a later snapshot is tried.
@@ -69,6 +82,8 @@ struct Shared {
     /// Held while the machine changes or is captured, so that it agrees with `applied`.
     turn: Mutex<()>,
     applied: watch::Sender<Header>,
+    /// The index of each recent entry, and the machine's checksum after it.
+    checksums: Mutex<VecDeque<(u64, u32)>>,
     /// Where the `snapshot` file stands. Held while that file is replaced or loaded.
     saved: Mutex<Option<Position>>,
     saved_bytes: AtomicU64,
@@ -84,6 +99,7 @@ impl Applier {
             metrics,
             turn: Mutex::default(),
             applied: watch::Sender::default(),
+            checksums: Mutex::default(),
             saved: Mutex::default(),
             saved_bytes: AtomicU64::default(),
             unsaved_bytes: AtomicU64::default(),
@@ -106,6 +122,26 @@ impl Applier {
 
     pub fn applied_index(&self) -> u64 {
         self.applied().last.map_or(0, |last| last.index)
+    }
+
+    pub fn newest_version(&self) -> Version {
+        self.0.machine.newest_version()
+    }
+
+    /// The machine's checksum just after an entry, if that was applied lately.
+    pub fn checksum_at(&self, index: u64) -> Option<u32> {
+        let checksums = self.0.checksums.lock();
+        let found = checksums.binary_search_by_key(&index, |(index, _)| *index).ok()?;
+        Some(checksums[found].1)
+    }
+
+    fn record_checksum(&self, index: u64) {
+        let Some(checksum) = self.0.machine.checksum() else { return };
+        let mut checksums = self.0.checksums.lock();
+        if checksums.len() == CHECKSUMS_KEPT {
+            checksums.pop_front();
+        }
+        checksums.push_back((index, checksum));
     }
 
     pub async fn wait_for(&self, index: u64) {
@@ -180,6 +216,7 @@ impl Applier {
         }
         let (header, mut sections) = Header::read(&file, path)?;
         sections.section(|from| machine.restore(from))?;
+        header.last.inspect(|last| self.record_checksum(last.index));
         *saved = header.last;
         self.0.saved_bytes.store(bytes, Relaxed);
         self.0.applied.send_replace(header);
@@ -202,6 +239,7 @@ impl Applier {
             EntryPayload::Normal(commands) => self.0.machine.apply(&commands.0)?,
             _ => 0,
         };
+        self.record_checksum(entry.log_id.index);
         // A restart has to read the one and make the other again.
         self.0.unsaved_bytes.fetch_add(history_bytes.max(entry_bytes(entry) as u64), Relaxed);
         self.0.applied.send_modify(|applied| {

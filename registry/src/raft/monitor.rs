@@ -9,7 +9,11 @@ use futures_util::future::join_all;
 use openraft::{Instant as _, async_runtime::WatchReceiver, errors::Fatal};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use super::{Leadership, Stop, failover, log::Space, server::Server, types::Types};
+use super::{
+    Health, Leadership, Stop, checksums, failover, log::Space, peer::CallError, server::Server,
+    types::Types,
+};
+use crate::net::{DialError, DialFailure, Refusal};
 
 const TICK: Duration = Duration::from_millis(100);
 
@@ -20,6 +24,7 @@ const REST: Duration = Duration::from_secs(1);
 pub async fn run(server: &Server, snapshot_after_bytes: u64) -> Stop {
     let failure = tokio::select! {
         reason = server.peers.stopping() => return reason,
+        reason = checksums::until_diverged(server) => return reason,
         failure = publish_leadership(server) => failure,
         Err(failure) = failover::run(server) => failure,
         Err(failure) = compact(server, snapshot_after_bytes) => failure,
@@ -119,9 +124,26 @@ async fn keep_in_contact(server: &Server) -> Fatal<Types> {
             server.peers.retain(|id| membership.get_node(id).is_some());
             let others = membership.nodes().filter(|(id, _)| **id != server.id);
             let answers = join_all(others.map(|(id, at)| server.peers.ping(*id, at))).await;
+            refuse_other_protocols(server, &answers);
             greeted = answers.iter().all(Result::is_ok).then_some(membership);
         }
         sleep(REST).await;
+    }
+}
+
+/// A server that starts beside members of another protocol stops, so that whoever started it learns
+/// why. One that already serves goes on.
+fn refuse_other_protocols(server: &Server, answers: &[Result<Health, CallError>]) {
+    for answer in answers {
+        if let Err(CallError::Dial(error)) = answer
+            && let DialError { endpoint, failure: DialFailure::Refused(refusal) } = error
+            && matches!(refusal, Refusal::Version { .. })
+        {
+            tracing::error!(%error, "a member runs an incompatible release");
+            if !server.peers.in_touch() {
+                server.peers.stop(Stop::Incompatible(endpoint.clone()));
+            }
+        }
     }
 }
 

@@ -84,7 +84,13 @@ impl Server {
 
     pub fn health(&self) -> Health {
         let applied = self.applier.applied_index();
-        Health { pid: std::process::id(), applied, disk_full: self.is_disk_full() }
+        Health {
+            pid: std::process::id(),
+            applied,
+            disk_full: self.is_disk_full(),
+            checksum: self.applier.checksum_at(applied),
+            newest_version: self.applier.newest_version(),
+        }
     }
 
     /// Puts `errand` to the leader, which may be this server, until `settle` accepts a response.

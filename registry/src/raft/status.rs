@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::net::{Endpoint, ServerId};
+use crate::{
+    Version,
+    net::{Endpoint, ServerId},
+};
 
 /// Who leads, as far as this server knows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,4 +54,8 @@ pub struct Health {
     pub applied: u64,
     /// Whether its log has run out of space.
     pub disk_full: bool,
+    /// The checksum of its events as of the entry `applied`, if it has one.
+    pub checksum: Option<u32>,
+    /// The newest cluster version that it supports.
+    pub newest_version: Version,
 }

@@ -1,6 +1,6 @@
 //! Replicas on real sockets and disks, each with a runtime of its own to kill or freeze.
 
-mod cluster;
+pub mod cluster;
 mod operations;
 mod replication;
 mod storage;

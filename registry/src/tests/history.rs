@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::{Fact, Jobs, put};
 use crate::{
-    Error, Event, Filter, Retention, Seq, Subscription, TriggerSpec, When, Write, encoding,
+    Error, Event, Filter, Retention, Seq, Subscription, TriggerSpec, Version, When, Write,
     fold::{Action, Command},
     history::{Archive, History},
     member::{Durable, Member},
@@ -18,11 +18,12 @@ const RETENTION: Retention = Retention { age: Duration::from_secs(100), bytes: 1
 
 fn open(dir: &Path) -> Durable<Jobs> {
     let archive = Arc::new(Archive::open(dir, RETENTION).unwrap());
-    Durable { member: Arc::new(Member::new(History::archived_in(archive.clone()))), archive }
+    let member = Member::new(History::archived_in(archive.clone()), Version::NEWEST);
+    Durable { member: Arc::new(member), archive }
 }
 
 fn command(time: u64, action: Action<Fact>) -> Bytes {
-    encoding::to_vec(&Command { request: Uuid::new_v4(), time, action }).unwrap().into()
+    Command { request: Uuid::new_v4(), time, action }.encode(Version::NEWEST).unwrap().into()
 }
 
 fn fact(fact: Fact) -> Bytes {

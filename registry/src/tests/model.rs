@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::{Jobs, key};
 use crate::{
     Condition, Entry, Json, Key, LeaseId, Operation, Selector, Seq, TokenMode, Tokens, TriggerSpec,
-    Txn, When, Write, encoding,
+    Txn, Version, When, Write, encoding,
     fold::{Action, Command, State},
 };
 
@@ -232,15 +232,16 @@ proptest! {
             model.aim(&mut write);
             let request = Uuid::from_u128(now.into());
             let action = Action::<super::Fact>::Write(write.clone(), None, 0);
-            let logged = encoding::to_vec(&Command { request, time: now, action }).unwrap();
-            state.apply(encoding::from_slice(&logged).unwrap());
+            let logged = Command { request, time: now, action }.encode(Version::NEWEST).unwrap();
+            let command = || Command::decode(&logged, Version::NEWEST).unwrap().1;
+            state.apply(Version::NEWEST, command());
             events.append(&mut state.store.journal.pending);
             if luck == 0 {
                 state = encoding::read(&*encoding::to_vec(&state.frozen()).unwrap()).unwrap();
                 state.thaw();
             }
             if luck <= 1 {
-                state.apply(encoding::from_slice(&logged).unwrap());
+                state.apply(Version::NEWEST, command());
             }
 
             let expected = model.clone().after(write, now);

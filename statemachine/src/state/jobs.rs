@@ -110,7 +110,7 @@ impl Transaction<'_> {
     ) -> Result<T, Rejection> {
         let deadline = self.state.live(id)?.deadline();
         let shared = self.state.jobs.get_mut(&id).ok_or(Rejection::UnknownJob(id))?;
-        let mut fold = Fold::new(Arc::make_mut(shared), self.now);
+        let mut fold = Fold::new(Arc::make_mut(shared), self.now, self.state.version);
         let answer = decide(&mut fold)?;
         fold.progress();
         let (events, footprint) = fold.finish();

@@ -15,6 +15,7 @@ use tokio::{runtime, sync::oneshot};
 use uuid::Uuid;
 
 use crate::{
+    Version,
     net::{Acceptor, Authority, ClusterId, Dialer, Endpoint, Incoming, ServerId, Token},
     raft::{Config, Machine, OpenError, Replica, machine::StateWriter, stored, types::Endpoints},
 };
@@ -47,6 +48,14 @@ impl Machine for List {
             }
         }
         Ok(0)
+    }
+
+    fn checksum(&self) -> Option<u32> {
+        None
+    }
+
+    fn newest_version(&self) -> Version {
+        Version::NEWEST
     }
 
     fn snapshot(&self) -> StateWriter {
@@ -83,7 +92,7 @@ pub struct Cluster {
     pub patience: Duration,
     pub snapshot_after_bytes: u64,
     endpoints: BTreeMap<u64, Endpoint>,
-    acceptor: Acceptor,
+    pub acceptor: Acceptor,
     dialer: Dialer,
     tls: bool,
 }
@@ -230,7 +239,7 @@ impl Drop for Cluster {
     }
 }
 
-async fn serve(listener: tokio::net::TcpListener, acceptor: Acceptor, replica: Replica) {
+pub async fn serve(listener: tokio::net::TcpListener, acceptor: Acceptor, replica: Replica) {
     while let Ok((tcp, _)) = listener.accept().await {
         let (acceptor, replica) = (acceptor.clone(), replica.clone());
         tokio::spawn(async move {
