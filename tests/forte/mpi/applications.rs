@@ -22,14 +22,17 @@ fn hpcc_passes_its_own_checks() {
     });
 }
 
+/// The tables of every `run` in LAMMPS's output.
+fn thermodynamics(output: Finished) -> Vec<String> {
+    let tables = output.stdout.split("Step ").skip(1);
+    let rows = tables.flat_map(|table| table.lines().take_while(|line| !line.starts_with("Loop")));
+    rows.map(str::to_owned).collect()
+}
+
 #[test]
 #[ignore = "needs LAMMPS"]
 fn lammps_computes_what_it_does_under_mpirun() {
     const MELT: &str = "lmp -log none -in /usr/share/lammps/examples/melt/in.melt";
-    let thermodynamics = |output: Finished| {
-        let table = output.stdout.lines().skip_while(|line| !line.trim_start().starts_with("Step"));
-        table.take_while(|line| !line.starts_with("Loop")).map(str::to_owned).collect::<Vec<_>>()
-    };
     let site = Site::standalone();
     let mut mpirun = Mpi::OpenMpi.launcher(&site);
     let expected = thermodynamics(mpirun.args(["-n", "3"]).args(MELT.split(' ')).finish().ok());
@@ -39,6 +42,32 @@ fn lammps_computes_what_it_does_under_mpirun() {
         assert!(done.stdout.contains("on 3 procs"));
         assert_eq!(thermodynamics(done), expected);
     });
+}
+
+#[test]
+#[ignore = "needs LAMMPS"]
+fn lammps_computes_the_same_when_the_leader_dies_halfway() {
+    const MELT: &str = "lmp -log none -in in.melt";
+    let prepare = |site: &Site| {
+        let melt = fs::read_to_string("/usr/share/lammps/examples/melt/in.melt").unwrap();
+        site.write("in.melt", format!("{melt}\nshell sh pause\nrun 250\n"));
+        site.write("pause", format!("touch halfway; {AWAIT_GO}"));
+    };
+    let site = Site::standalone();
+    prepare(&site);
+    site.write("go", "");
+    let mut mpirun = Mpi::OpenMpi.launcher(&site);
+    let expected = thermodynamics(mpirun.args(["-n", "3"]).args(MELT.split(' ')).finish().ok());
+    assert_eq!(expected.len(), 14);
+
+    let site = Site::cluster(3, 1);
+    prepare(&site);
+    let running = site.run_mpi(&format!("-n 3 --map-by node {MELT}")).start();
+    wait_until("the first half", || site.path("halfway").exists());
+    site.kill_leader();
+    site.write("go", "");
+    assert_eq!(thermodynamics(running.finish().ok()), expected);
+    assert!(site.forte("events --job 1").finish().ok().stdout.contains("job.failover"));
 }
 
 #[test]
