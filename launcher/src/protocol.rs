@@ -38,6 +38,8 @@ pub enum FromAgent {
     },
     /// The answer to the call with this number.
     Answer(u64, node::Answer),
+    /// In standalone, a last word for the user from an agent that has stopped.
+    Remark(String),
 }
 
 /// A message from a server to an agent.
@@ -64,6 +66,9 @@ pub enum ToAgent {
     Call(u64, node::Call),
     /// Another live agent has this node's name. The agent should say so and exit.
     NameTaken(NodeName),
+    /// In standalone, the last message after a job that succeeded. Without it, the end of the link
+    /// kills what the job left running.
+    Succeeded,
 }
 
 /// A leader's claim on an agent.

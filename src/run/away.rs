@@ -22,7 +22,11 @@ use forte_launcher::{
 use forte_registry::net::{Acceptor, Authority, Channel, ClusterId, Endpoint, Token};
 use forte_statemachine::{State, placement::DeclaredNode};
 use futures_util::future::try_join_all;
-use tokio::{sync::mpsc, task::JoinSet, time::timeout};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+    time::timeout,
+};
 use tokio_util::sync::CancellationToken;
 
 pub use self::agent::{AgentOrder, be_agent};
@@ -40,7 +44,8 @@ pub struct Away {
     /// This host's address, as the others see it.
     pub address: IpAddr,
     links: JoinSet<Result<(), Failure>>,
-    ending: CancellationToken,
+    /// Set at the end, to whether the job succeeded.
+    ending: watch::Sender<Option<bool>>,
     /// Cancelled if the agents' last words are not worth waiting for.
     leaving: CancellationToken,
     runtime: Runtime,
@@ -59,7 +64,7 @@ impl Away {
         let mut away = Self {
             address: Ipv4Addr::LOCALHOST.into(),
             links: JoinSet::new(),
-            ending: CancellationToken::new(),
+            ending: watch::Sender::new(None),
             leaving: CancellationToken::new(),
             runtime: runtime.clone(),
             has_preloaded: client.preload.any(),
@@ -95,7 +100,7 @@ impl Away {
         for outpost in outposts {
             let (ours, theirs) = Link::pair();
             runtime.accept_agent(ours);
-            let (ending, leaving) = (away.ending.clone(), away.leaving.clone());
+            let (ending, leaving) = (away.ending.subscribe(), away.leaving.clone());
             away.links.spawn(outpost.converse(|channel| carry(theirs, channel, ending, leaving)));
         }
         Ok(away)
@@ -116,15 +121,13 @@ impl Away {
         }
     }
 
-    /// Has every agent remove what is left of the job.
-    pub async fn stop(self) {
-        self.ending.cancel();
-        // A job ends only once its processes are gone, so then the agents have just themselves left.
+    /// Has every agent finish, and remove what is left of the job unless it `succeeded`.
+    pub async fn stop(self, succeeded: bool) {
+        self.ending.send_replace(Some(succeeded));
+        // After a success the agents have just themselves left to remove, and nothing to say.
         // A lost host's ssh would not end by itself.
-        let is_tidy = |state: &State| {
-            state.jobs(None).next().is_none() && state.nodes().all(|node| !node.lost)
-        };
-        if !self.has_preloaded && self.runtime.view(is_tidy) {
+        let is_tidy = |state: &State| state.nodes().all(|node| !node.lost);
+        if succeeded && !self.has_preloaded && self.runtime.view(is_tidy) {
             self.leaving.cancel();
         }
         if !self.links.is_empty() {
@@ -145,17 +148,30 @@ fn serve_api(options: &Options, runtime: &Runtime, token: &Token) -> Result<Beac
 async fn carry(
     link: Link<FromAgent, ToAgent>,
     channel: Channel,
-    ending: CancellationToken,
+    mut ending: watch::Receiver<Option<bool>>,
     leaving: CancellationToken,
 ) -> Result<(), Cause> {
     let ((mut sender, mut receiver), (to_agent, pulsed)) = (channel.split(), mpsc::channel(1));
     tokio::spawn(pulse::send(link.rx, to_agent));
     let link = Link { tx: link.tx, rx: pulsed };
-    if let Some(broken) = ending.run_until_cancelled(link.carry(&mut sender, &mut receiver)).await {
-        return Err(broken.err().map_or(Cause::HungUp, Into::into));
+    let succeeded = tokio::select! {
+        biased;
+        end = ending.wait_for(Option::is_some) => end.is_ok_and(|end| *end == Some(true)),
+        broken = link.carry(&mut sender, &mut receiver) => {
+            return Err(broken.err().map_or(Cause::HungUp, Into::into));
+        }
+    };
+    if succeeded {
+        sender.queue(&ToAgent::Succeeded)?;
     }
     sender.close().await?;
     drop(sender);
-    while leaving.run_until_cancelled(receiver.recv()).await.transpose()?.flatten().is_some() {}
+    while let Some(message) =
+        leaving.run_until_cancelled(receiver.recv()).await.transpose()?.flatten()
+    {
+        if let FromAgent::Remark(remark) = message {
+            say(remark);
+        }
+    }
     Ok(())
 }

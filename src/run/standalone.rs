@@ -25,7 +25,7 @@ use tokio::net::TcpListener;
 use super::away::Away;
 use crate::{
     command::block_on,
-    error::{Error, Result},
+    error::{Error, Result, say},
     follow::{Host, Signals},
     mpirun::Invocation,
 };
@@ -78,10 +78,11 @@ pub fn run(invocation: &Invocation) -> Result<ExitCode> {
             status = super::see_through(&host, invocation, signals) => status,
             never = away.tell_of_losses() => match never {},
         };
-        tokio::join!(
-            away.stop(),
-            join_all(agents.into_iter().map(|agent| agent.stop(OnStop::EndJobs)))
-        );
+        let succeeded = matches!(status, Ok(ExitCode::SUCCESS));
+        let on_stop = if succeeded { OnStop::SpareLeftovers } else { OnStop::EndJobs };
+        let stopping = join_all(agents.into_iter().map(|agent| agent.stop(on_stop)));
+        let ((), remarks) = tokio::join!(away.stop(succeeded), stopping);
+        remarks.into_iter().flatten().for_each(say);
         if invocation.client.preload.any() {
             Shelf::of(&token).clear();
         }

@@ -24,6 +24,10 @@ pub struct Directive {
     pub restarts: Vec<Incarnation>,
     /// A PyTorch job's `MASTER_PORT`, once rank 0's node has reported it.
     pub master_port: Option<u16>,
+    /// Every rank of the job has exited, so the grace starts for what they left running here.
+    pub ranks_ended: bool,
+    /// With `ranks_ended`: the attempt has failed, though it may have kept going.
+    pub failed: bool,
 }
 
 /// An order to end a run.

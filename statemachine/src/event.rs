@@ -80,6 +80,12 @@ events! {
         "rank.relocated" => Relocated { rank: Rank, seat: NodeShare },
         /// Ranks were told to end, which is no failure.
         "rank.cancelled" => RanksCancelled { ranks: RankSet },
+        /// A node's last rank has exited, and has left processes running there.
+        "job.leftovers_running" => LeftoversRunning { node: NodeName },
+        /// Every rank has exited, and the job waits for what they left running.
+        "job.ranks_ended" => RanksEnded,
+        /// The job no longer waits for what was left running on this node.
+        "job.leftovers_settled" => LeftoversSettled { node: NodeName },
         /// Ranks arrived at an MPI gate, or one rank at a user's gate.
         "gate.arrived" => Arrived {
             gate: GateName,
@@ -138,6 +144,8 @@ impl Change {
             Self::Started { node, .. }
             | Self::Exited { node, .. }
             | Self::RankRestarting { node, .. }
+            | Self::LeftoversRunning { node }
+            | Self::LeftoversSettled { node }
             | Self::Abandoned { node } => Some(node),
             Self::Relocated { seat, .. } => Some(&seat.node),
             _ => None,
@@ -174,6 +182,7 @@ impl Change {
                 | Self::PortReserved { .. }
                 | Self::Opened { gate: GateName::Fence(_) | GateName::Terminated, .. }
                 | Self::RanksCancelled { .. }
+                | Self::RanksEnded
                 | Self::Signalled { .. }
                 | Self::Suspended
                 | Self::Resumed

@@ -45,6 +45,8 @@ pub enum Cause {
     ChildFailed { child: JobId, code: u8 },
     /// Ranks that may restart one by one turned out to use MPI.
     MpiRankRestart,
+    /// A process that the ranks wrote their output through had not finished after the grace.
+    FilterKilled,
 }
 
 impl Cause {
@@ -56,7 +58,7 @@ impl Cause {
             Self::Aborted { code } => (code as u8).max((code != 0).into()),
             Self::Unfinalized | Self::Deserted { .. } => 1,
             Self::Timeout | Self::StartupTimeout { .. } => 124,
-            Self::NodeLost => 125,
+            Self::NodeLost | Self::FilterKilled => 125,
             Self::Unplaceable { ref code } if code == "no-spare-node" => 125,
             Self::Unplaceable { .. } | Self::MpiRankRestart => 2,
             Self::ChildFailed { code, .. } => code,
@@ -67,7 +69,10 @@ impl Cause {
     pub(crate) fn is_worth_retrying(&self) -> bool {
         match self {
             Self::Exit { exit } => exit.is_worth_retrying(),
-            Self::Timeout | Self::Unplaceable { .. } | Self::MpiRankRestart => false,
+            Self::Timeout
+            | Self::Unplaceable { .. }
+            | Self::MpiRankRestart
+            | Self::FilterKilled => false,
             _ => true,
         }
     }
@@ -101,6 +106,11 @@ impl fmt::Display for Failure {
             Cause::ChildFailed { child, code } => {
                 write!(f, "child job {child} failed with status {code}")
             }
+            Cause::FilterKilled => write!(
+                f,
+                "output of {who} may be missing: a filter that it went through had not finished \
+                 after the grace; raise --grace, or have the rank wait for the filter"
+            ),
             Cause::MpiRankRestart => write!(
                 f,
                 "{who} called MPI_Init, and MPI cannot survive the restart of a single rank; \

@@ -180,7 +180,11 @@ impl<'a> Fold<'a> {
         let is_over = run.step == Step::Launch || run.stop.is_some();
         if run.step < Step::Terminate && is_over && gone == self.job.size() {
             self.fail_rounds(false, |_| true);
-            self.emit(Change::Opened { gate: GateName::Terminated, round: 0 });
+            if self.job.run.leftovers.is_empty() {
+                self.emit(Change::Opened { gate: GateName::Terminated, round: 0 });
+            } else if !self.job.run.ranks_ended {
+                self.emit(Change::RanksEnded);
+            }
         }
         if self.job.run.step == Step::Terminate && self.job.live_children.is_empty() {
             self.conclude();

@@ -24,6 +24,7 @@ use crate::{
     JobId, JobSpec, NodeName, Rank, RankRecovery, RankSet, Rejection, RunId, Signal, Signalled,
     Span, Step, Stop, Time,
     placement::{NodeShare, Placement},
+    spec::is_default,
 };
 
 /// A job, live or ended.
@@ -96,6 +97,12 @@ pub struct Run {
     pub homeless: RankSet,
     /// The port that rank 0's node has reserved, in a PyTorch job of several nodes.
     pub master_port: Option<u16>,
+    /// The nodes on which it waits for processes that its ranks left running.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub leftovers: BTreeSet<NodeName>,
+    /// Every rank has exited, and only those processes have kept it from ending.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ranks_ended: bool,
     /// Each rank's process id, or 0 until its incarnation has started.
     pids: Vec<u32>,
     signals: Vec<Signalled>,
@@ -223,6 +230,8 @@ impl Job {
             fences_open: run.gates.fences_open(),
             restarts: restarts.collect(),
             master_port: run.master_port,
+            ranks_ended: run.ranks_ended,
+            failed: run.ranks_ended && !run.failures.is_empty(),
         }
     }
 

@@ -37,7 +37,7 @@ pub use self::{
     job::{EarlierRun, Job, JobState, Proc, ProcState, Restarted, Run, Share, Summary},
     node::{Node, NodeState, Registration},
     range_set::{CpuSet, ParseRangeSetError, RangeSet, RankSet},
-    report::{Abort, Exit, Exited, Report, RunId, Started},
+    report::{Abort, Exit, Exited, Leftovers, Report, RunId, Started},
     signal::{ParseSignalError, Signal},
     spec::{
         App, AutoPty, Debugging, Ending, Env, InputText, Io, JobSpec, OsText, RankRecovery,

@@ -63,9 +63,24 @@ pub struct Report {
     /// The port that it has reserved for rank 0 of a PyTorch job, if other nodes wait for it.
     #[serde(skip_serializing_if = "is_default")]
     pub master_port: Option<u16>,
+    /// What the ranks have left running, if they have ever left anything.
+    #[serde(skip_serializing_if = "is_default")]
+    pub leftovers: Option<Leftovers>,
     /// The shepherd is gone: every rank that is not listed as exited is lost.
     #[serde(skip_serializing_if = "is_default")]
     pub lost: bool,
+}
+
+/// The state of the processes that a node's ranks left running when the last of them exited.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Leftovers {
+    /// They may still write output, so the job must not end yet.
+    Running,
+    /// They have ended, have been removed, or may outlive the job.
+    Settled,
+    /// As `Settled`, but a filter was killed before it had passed on the ranks' output.
+    OutputLost,
 }
 
 /// Ranks that began to execute.

@@ -1,4 +1,6 @@
-//! Nothing is left behind, however a job or any of Forte's own processes ends.
+//! Nothing is left behind, however a job fails or any of Forte's own processes ends.
+
+mod leftovers;
 
 use std::{fs, time::Duration};
 
@@ -30,13 +32,12 @@ fn assert_nothing_is_left(site: &Site, pids: &[u32]) {
 }
 
 #[test]
-fn a_daemon_ends_with_its_job() {
-    everywhere(|site| {
-        let (running, pids) = start_daemons(site, "");
-        site.write("go", "");
-        running.finish().ok();
-        assert_nothing_is_left(site, &pids);
-    });
+fn a_daemon_that_ignores_signals_ends_with_its_job_on_a_cluster() {
+    let site = Site::cluster(2, 1);
+    let (running, pids) = start_daemons(&site, "");
+    site.write("go", "");
+    running.finish().ok().says("sent SIGKILL");
+    assert_nothing_is_left(&site, &pids);
 }
 
 #[test]
@@ -50,20 +51,10 @@ fn a_daemon_ends_with_a_job_that_is_stopped() {
 }
 
 #[test]
-fn a_background_child_that_holds_stdout_does_not_hang_the_job() {
-    everywhere(|site| {
-        let running = site.spread(2, "", "sleep 600 & echo $!; printf unfinished >&2").start();
-        let pids = running.wait_for_pids(2);
-        running.finish_within(Duration::from_secs(9)).ok().says("unfinished");
-        assert_nothing_is_left(site, &pids);
-    });
-}
-
-#[test]
 fn children_that_keep_forking_are_all_caught() {
     let site = Site::standalone();
-    let script = "(for n in $(seq 300); do setsid sleep 600 & done) >&- 2>&- & sleep 0.05";
-    site.spread(2, "", script).finish().ok();
+    let script = "(for n in $(seq 300); do setsid sleep 600 & done) >&- 2>&- & sleep 0.05; false";
+    site.spread(2, "--grace 0.1", script).finish().exits(1);
     assert_nothing_is_left(&site, &[]);
 }
 

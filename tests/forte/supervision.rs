@@ -108,6 +108,26 @@ fn a_rank_whose_children_pass_the_memory_limit_is_killed() {
 }
 
 #[test]
+#[ignore = "needs Python"]
+fn pages_that_forks_share_count_once_until_they_are_copied() {
+    let site = Site::standalone();
+    let program = "import os, sys, time
+pages = bytearray(b'x') * (40 << 20)
+for _ in range(8):
+    if os.fork() == 0:
+        time.sleep(1)
+        if sys.argv[1] == 'write':
+            for at in range(0, len(pages), 4096): pages[at] = 1
+            time.sleep(600)
+        os._exit(0)
+for _ in range(8): os.wait()";
+    site.write("forks.py", program);
+    let forks = |verb| site.forte(&format!("run -n 1 --memory-limit 200M python3 forks.py {verb}"));
+    forks("read").finish().ok();
+    forks("write").finish().exits(137).says("the limit is 200 MiB");
+}
+
+#[test]
 fn an_orphan_that_leads_its_own_group_counts_towards_its_ranks_memory() {
     everywhere(|site| {
         // The pause lets it be orphaned before it grows.

@@ -28,6 +28,9 @@ pub(super) fn of(job: &Job, now: Time) -> String {
     if !run.homeless.is_empty() {
         return format!("looking for a new node for {}", ranks(&run.homeless).0);
     }
+    if run.ranks_ended && !run.leftovers.is_empty() {
+        return format!("every rank has exited; waiting for {}", leftovers(job));
+    }
     if let Some((name, round)) = blocking_gate(job) {
         return waiting_at(job, name, round, now);
     }
@@ -58,7 +61,14 @@ fn stopping(job: &Job) -> String {
         _ => "it was cancelled".into(),
     };
     let verb = if job.will_restart() { "restarting" } else { "stopping" };
-    format!("{verb} because {why}; waiting for {} to exit", located(job, &still_alive(job)))
+    let awaited =
+        if job.run.ranks_ended { leftovers(job) } else { located(job, &still_alive(job)) };
+    format!("{verb} because {why}; waiting for {awaited} to exit")
+}
+
+fn leftovers(job: &Job) -> String {
+    let nodes = &job.run.leftovers;
+    format!("the processes left running on {}", some_of(nodes.iter(), nodes.len()))
 }
 
 fn queued(job: &Job, now: Time) -> String {

@@ -76,7 +76,7 @@ async fn listen(
                     term.hub.receive(run, name, message);
                 }
             }
-            (FromAgent::Hello(_), _) | (_, None) => {}
+            (FromAgent::Hello(_) | FromAgent::Remark(_), _) | (_, None) => {}
         }
     }
 }

@@ -100,13 +100,15 @@ pub enum OnStop {
     LeaveJobs,
     /// Their processes are killed and their temporary files removed.
     EndJobs,
+    /// As `EndJobs`, but a standalone job has succeeded, so what it left running lives on.
+    SpareLeftovers,
 }
 
 /// A running agent. Dropping it is like [`stop`](Self::stop) with [`OnStop::LeaveJobs`].
 #[derive(Debug)]
 pub struct Agent {
-    worker: JoinHandle<Nursery>,
-    stop: oneshot::Sender<()>,
+    worker: JoinHandle<(Nursery, Vec<String>)>,
+    stop: oneshot::Sender<OnStop>,
     inbox: mpsc::Sender<Event>,
     endpoints: watch::Receiver<Vec<Endpoint>>,
     failures: (mpsc::Sender<Error>, Mutex<mpsc::Receiver<Error>>),
@@ -166,14 +168,19 @@ impl Agent {
     }
 
     /// Stops the agent. With [`OnStop::EndJobs`], it returns once no process of any job is left.
-    pub async fn stop(self, on_stop: OnStop) {
-        drop(self.stop);
-        if let (Ok(nursery), OnStop::EndJobs) = (self.worker.await, on_stop) {
+    ///
+    /// The result is for the user: it names processes that were killed after their run's output
+    /// had ended. Only a standalone agent has any.
+    pub async fn stop(self, on_stop: OnStop) -> Vec<String> {
+        let _ = self.stop.send(on_stop);
+        let Ok((nursery, remarks)) = self.worker.await else { return Vec::new() };
+        if on_stop != OnStop::LeaveJobs {
             if let Some(state) = &self.state {
                 end_jobs(state).await;
             }
             let _ = tokio::time::timeout(ENDING_PATIENCE, nursery.close()).await;
         }
+        remarks
     }
 }
 

@@ -75,7 +75,7 @@ impl Core {
             ToAgent::Call(number, call) => self.effects.push(Effect::Serve(link, number, call)),
             ToAgent::NameTaken(name) => self.effects.push(Effect::Resign(name)),
             ToAgent::Lead(lead) if lead.term >= self.term => self.follow(link, lead, now),
-            ToAgent::Lead(_) => {}
+            ToAgent::Lead(_) | ToAgent::Succeeded => {}
             _ if self.leader.is_none_or(|(leader, _)| leader != link) => {}
             ToAgent::Assign(assignment, directive) => self.assign(assignment, directive, now),
             ToAgent::Direct(run, directive) => self.tell(run, Order::Direct(directive)),

@@ -3,7 +3,8 @@
 //! It holds their pipes, PMI sockets, exit codes and spool, so its agent can restart without
 //! harming them, and it is a subreaper, so it can always remove their whole process tree. It is
 //! one thread around one `poll`. Once a run is released the shepherd is idle, and takes the next,
-//! which saves a fork for each job.
+//! which saves a fork for each job. One that keeps processes which may outlive their job takes no
+//! other run, so they are never mistaken for another job's.
 //!
 //! If its agent goes, a shepherd with a [`Home`] carries on and waits to be adopted, for as long
 //! as its home exists. Any other ends its run and exits.
@@ -13,8 +14,10 @@ mod capture;
 mod connection;
 mod environment;
 mod feed;
+mod inspect;
 mod launch;
 mod lines;
+mod memory;
 mod outlet;
 mod program;
 mod roster;
@@ -63,6 +66,8 @@ struct Shepherd {
     run: Option<Run>,
     /// The last run, whose spool the agent may have yet to open through this process.
     finished: Option<Run>,
+    /// Processes of the last run are alive, and it is not yet known whether they may live on.
+    is_keeping: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -86,12 +91,16 @@ pub(super) fn serve(agent: UnixStream, litter: Litter, descriptor_limit: Rlimit)
         descriptor_limit,
         run: None,
         finished: None,
+        is_keeping: false,
     };
     while shepherd.is_wanted() {
         shepherd.turn()?;
     }
     if let Some(run) = &mut shepherd.run {
         run.release(Instant::now());
+    }
+    if shepherd.is_keeping || shepherd.run.is_some_and(|run| run.kept().is_some()) {
+        tree::sweep(|_| false);
     }
     Ok(())
 }
@@ -108,7 +117,7 @@ impl Shepherd {
         for source in ready {
             match (source, &mut self.run) {
                 (Source::Children, Some(run)) => run.reap(now),
-                (Source::Children, None) => _ = tree::reap(&self.signals, |_, _| {}),
+                (Source::Children, None) => self.reap_kept()?,
                 (Source::Output, Some(run)) => run.capture.read_ready(now),
                 (Source::Pmi, Some(run)) => run.serve_pmi(now),
                 (Source::Agent, _) => self.hear(now)?,
@@ -153,6 +162,14 @@ impl Shepherd {
         Ok(ready.map(|(source, _)| source).collect())
     }
 
+    fn reap_kept(&mut self) -> io::Result<()> {
+        let any_left = tree::reap(&self.signals, |_, _| {});
+        if !any_left && std::mem::take(&mut self.is_keeping) {
+            self.agent.iter_mut().try_for_each(|agent| agent.queue(&FromShepherd::Idle))?;
+        }
+        Ok(())
+    }
+
     fn hear(&mut self, now: Instant) -> io::Result<()> {
         let Some(Ok(messages)) = self.agent.as_mut().map(Connection::receive) else {
             self.lose_agent();
@@ -164,6 +181,7 @@ impl Shepherd {
                 (ToShepherd::Order(order), Some(run)) => run.obey(order, now),
                 (ToShepherd::Hold(hold), Some(run)) => run.capture.outlet.hold = hold,
                 (ToShepherd::Input(input), Some(run)) => run.feed.offer(input),
+                (ToShepherd::Spare, None) => self.is_keeping = false,
                 _ => {}
             }
         }
@@ -230,7 +248,9 @@ impl Shepherd {
             run.take_news(now).try_for_each(|message| agent.queue(&message))?;
             if run.is_finished() {
                 run.capture.outlet.complete();
-                agent.queue(&FromShepherd::Idle)?;
+                let kept = run.kept();
+                self.is_keeping = kept.is_some();
+                agent.queue(&kept.map_or(FromShepherd::Idle, FromShepherd::Keeping))?;
                 self.finished = self.run.take();
             }
         }

@@ -25,6 +25,8 @@ pub(super) struct Process {
     /// CPU time, its own and that of the children that it has waited for.
     pub ticks: u64,
     pub resident_pages: u64,
+    /// Page faults so far.
+    pub faults: u64,
     ignored_signals: u64,
 }
 
@@ -42,6 +44,7 @@ impl Process {
             session: field(6)? as i32,
             ticks: (14..=17).filter_map(field).sum(),
             resident_pages: field(24)?,
+            faults: [10, 12].into_iter().filter_map(field).sum(),
             ignored_signals: field(33)?,
         })
     }
@@ -83,6 +86,13 @@ pub(super) fn descendants() -> impl Iterator<Item = Process> {
 pub(super) fn signal_group(leader: Pid, signal: i32) {
     // SAFETY: this touches no memory.
     unsafe { libc::killpg(leader.as_raw_pid(), signal) };
+}
+
+/// Sends any signal to one process.
+#[allow(unsafe_code)]
+pub(super) fn signal_process(pid: Pid, signal: i32) {
+    // SAFETY: this touches no memory.
+    unsafe { libc::kill(pid.as_raw_pid(), signal) };
 }
 
 /// Kills and reaps every descendant, except the children that `spared` names and theirs.

@@ -42,6 +42,8 @@ pub(super) enum ToShepherd {
     /// The oldest output that an attached reader still needs.
     Hold(Option<u64>),
     Input(Input),
+    /// The whole job has succeeded, so what the shepherd is keeping may outlive it.
+    Spare,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -81,6 +83,9 @@ pub(super) enum FromShepherd {
     Fed(Fed),
     /// Nothing is left of a released run but its spool, and the shepherd can take another.
     Idle,
+    /// As `Idle`, but it keeps these processes of a standalone run, and so takes no other. They
+    /// are killed when the agent hangs up, unless [`ToShepherd::Spare`] came first.
+    Keeping(String),
 }
 
 /// How far standard input has got.

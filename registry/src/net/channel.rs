@@ -103,7 +103,7 @@ pub struct Sender<T> {
 
 impl<T: Serialize> Sender<T> {
     /// Adds `message` to the next write. The caller bounds what it queues between flushes.
-    fn queue(&mut self, message: &T) -> Result<(), ChannelError> {
+    pub fn queue(&mut self, message: &T) -> Result<(), ChannelError> {
         encode(message, &mut self.queued)
     }
 

@@ -1,15 +1,19 @@
 //! An outpost as the agent of a standalone run.
 
-use std::{fs::File, io::Write, os::fd::AsRawFd, path::PathBuf, process::ExitCode, time::Duration};
+use std::{
+    fs::File, future::pending, io::Write, os::fd::AsRawFd, path::PathBuf, process::ExitCode,
+    time::Duration,
+};
 
 use forte_launcher::{
     node::{self, Agent, Nursery, OnStop},
     preload::Shelf,
-    protocol::Link,
+    protocol::{FromAgent, Link},
     resources,
     starters::{Beacon, Post, address_towards},
 };
 use forte_statemachine::placement::DeclaredNode;
+use futures_util::FutureExt;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::mpsc, time::timeout};
@@ -22,6 +26,9 @@ use crate::{
 
 /// How long an agent looks for the launcher's best address. Most jobs never use it.
 const LOCATING: Duration = Duration::from_secs(1);
+
+/// How long an agent tries to tell its launcher what it has killed.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 pub struct AgentOrder {
@@ -49,12 +56,18 @@ pub async fn be_agent(mut post: Post, order: AgentOrder, nursery: Nursery) -> Re
     let (mut sender, mut receiver) = post.channel.split();
     let ((ours, theirs), (to_agent, watched)) = (Link::pair(), mpsc::channel(1));
     agent.link(Link { tx: ours.tx, rx: watched });
-    tokio::select! {
-        _ = theirs.carry(&mut sender, &mut receiver) => {}
-        () = pulse::watch(ours.rx, to_agent, endpoint) => {}
-        () = stop => {}
+    // When the channel ends, the watch still has the launcher's last messages to read.
+    let carrying = theirs.carry(&mut sender, &mut receiver).then(|_| pending());
+    let on_stop = tokio::select! {
+        never = carrying => never,
+        on_stop = pulse::watch(ours.rx, to_agent, endpoint) => on_stop,
+        () = stop => OnStop::EndJobs,
+    };
+    // The launcher may be gone, so failing to tell it is no error.
+    for remark in agent.stop(on_stop).await {
+        let _ = sender.queue(&FromAgent::Remark(remark));
     }
-    agent.stop(OnStop::EndJobs).await;
+    let _ = timeout(LAST_WORDS, sender.close()).await;
     shelf.iter().for_each(Shelf::clear);
     Ok(ExitCode::SUCCESS)
 }

@@ -7,7 +7,7 @@
 
 use std::{collections::BTreeSet, io, time::Duration};
 
-use forte_launcher::protocol::ToAgent;
+use forte_launcher::{node::OnStop, protocol::ToAgent};
 use forte_registry::net::Endpoint;
 use rustix::net::sockopt;
 use tokio::{
@@ -31,11 +31,12 @@ pub async fn send(mut orders: mpsc::Receiver<ToAgent>, agent: mpsc::Sender<ToAge
 }
 
 /// The agent's part: passes orders on until either side ends, or the launcher at `api` is gone.
+/// Says how the agent should then stop.
 pub async fn watch(
     mut orders: mpsc::Receiver<ToAgent>,
     agent: mpsc::Sender<ToAgent>,
     api: Option<Endpoint>,
-) {
+) -> OnStop {
     // The pulse starts once every host has answered.
     let (mut started, mut suspended) = (false, BTreeSet::new());
     loop {
@@ -45,15 +46,16 @@ pub async fn watch(
             // After Ctrl-Z no rank runs, and a firewall might make the launcher seem gone.
             () = vanishing(api.as_ref()), if started && suspended.is_empty() => None,
         };
-        let Some(order) = order else { return };
+        let Some(order) = order else { return OnStop::EndJobs };
         started = true;
         match &order {
+            ToAgent::Succeeded => return OnStop::SpareLeftovers,
             ToAgent::Direct(run, directive) if directive.suspended => _ = suspended.insert(*run),
             ToAgent::Direct(run, _) | ToAgent::Release(run) => _ = suspended.remove(run),
             _ => {}
         }
         if agent.send(order).await.is_err() {
-            return;
+            return OnStop::EndJobs;
         }
     }
 }

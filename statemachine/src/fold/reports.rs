@@ -2,8 +2,8 @@
 
 use super::Fold;
 use crate::{
-    Cause, Change, Exit, Exited, Failure, GateName, Job, NodeName, Rank, RankRecovery, RankSet,
-    Rejection, Report, Started, Step,
+    Cause, Change, Exit, Exited, Failure, GateName, Job, Leftovers, NodeName, Rank, RankRecovery,
+    RankSet, Rejection, Report, Started, Step,
 };
 
 impl Job {
@@ -35,13 +35,22 @@ impl Job {
         });
         let fences = report.fences.iter().map(|(n, ranks)| (*n, fresh(GateName::Fence(*n), ranks)));
         let abort = report.abort.as_ref().filter(|abort| share.live.contains(abort.rank));
+        let exited: Vec<_> = exited.filter(|exited| !exited.ranks.is_empty()).collect();
+        let is_awaited = self.run.leftovers.contains(node);
+        let leftovers = report.leftovers.filter(|leftovers| match leftovers {
+            // Only with a new exit, so that a stale report cannot make the job wait for ever.
+            Leftovers::Running => !is_awaited && !exited.is_empty(),
+            Leftovers::Settled => is_awaited,
+            Leftovers::OutputLost => is_awaited || !exited.is_empty(),
+        });
         Report {
             started: started.filter(|started| !started.ranks.is_empty()).collect(),
             initialized: fresh(GateName::Initialized, &report.initialized),
             fences: fences.filter(|(_, ranks)| !ranks.is_empty()).collect(),
             finalized: fresh(GateName::Finalized, &report.finalized),
             abort: abort.filter(|_| self.run.stop.is_none()).cloned(),
-            exited: exited.filter(|exited| !exited.ranks.is_empty()).collect(),
+            exited,
+            leftovers,
             master_port: (report.master_port)
                 .filter(|_| self.run.master_port.is_none() && share.live.contains(Rank(0))),
             lost: report.lost,
@@ -84,8 +93,22 @@ impl Fold<'_> {
         for exited in news.exited {
             self.exit(node, &exited, Cause::Exit { exit: exited.exit });
         }
+        if let Some(leftovers) = news.leftovers {
+            self.note_leftovers(node, leftovers);
+        }
         if news.lost {
             self.abandon(node, Cause::Exit { exit: Exit::Lost }, "Forte's shepherd process died");
+        }
+    }
+
+    fn note_leftovers(&mut self, node: &NodeName, leftovers: Leftovers) {
+        if leftovers == Leftovers::Running {
+            return self.emit(Change::LeftoversRunning { node: node.clone() });
+        }
+        self.emit(Change::LeftoversSettled { node: node.clone() });
+        if leftovers == Leftovers::OutputLost {
+            let ranks = self.job.run.shares.get(node).map(|share| share.ranks.clone());
+            self.fail_on(node, Cause::FilterKilled, ranks.unwrap_or_default(), String::new());
         }
     }
 

@@ -93,6 +93,9 @@ impl Job {
                 }
             }
             Change::RanksCancelled { ranks } => run.cancelled.extend_with(ranks),
+            Change::LeftoversRunning { node } => _ = run.leftovers.insert(node.clone()),
+            Change::RanksEnded => run.ranks_ended = true,
+            Change::LeftoversSettled { node } => _ = run.leftovers.remove(node),
             Change::Arrived { gate, round, ranks, deadline, data } => {
                 if let Some(round) = run.gates.enter(gate, *round, now) {
                     round.arrived.extend_with(ranks);
@@ -125,6 +128,7 @@ impl Job {
             Change::Stopping { stop } => run.stop = Some(*stop),
             Change::Abandoned { node } => {
                 run.shares.entry(node.clone()).or_default().abandoned = true;
+                run.leftovers.remove(node);
             }
             Change::ChildAdded { child } => {
                 self.children.push(*child);

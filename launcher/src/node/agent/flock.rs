@@ -43,13 +43,17 @@ pub(super) struct Flock {
     shepherds: BTreeMap<ShepherdId, Shepherd>,
     busy: BTreeMap<RunId, ShepherdId>,
     idle: Vec<ShepherdId>,
+    /// Those that keep processes of an ended run, with a description of the processes.
+    keeping: BTreeMap<ShepherdId, (RunId, String)>,
+    /// Descriptions of the kept processes that have been killed after all.
+    pub killed: Vec<String>,
     connections: u64,
 }
 
 impl Flock {
     pub fn new(nursery: Nursery, inbox: mpsc::Sender<Event>) -> Self {
-        let (shepherds, busy, idle) = Default::default();
-        Self { nursery, inbox, shepherds, busy, idle, connections: 0 }
+        let (shepherds, busy, idle, keeping, killed) = Default::default();
+        Self { nursery, inbox, shepherds, busy, idle, keeping, killed, connections: 0 }
     }
 
     /// Closes every connection.
@@ -132,7 +136,32 @@ impl Flock {
         }
     }
 
+    /// The shepherd has finished its run, but keeps `processes` that the ranks left running.
+    pub fn keep(&mut self, id: ShepherdId, processes: String) {
+        if let Some(run) = self.shepherds.get_mut(&id).and_then(|it| it.run.take()) {
+            self.busy.remove(&run);
+            self.keeping.insert(id, (run, processes));
+        }
+    }
+
+    /// Lets every process that is being kept live on.
+    pub fn spare_kept(&mut self) {
+        for id in std::mem::take(&mut self.keeping).into_keys() {
+            self.shepherds.entry(id).and_modify(|it| it.outbox.send(ToShepherd::Spare));
+        }
+    }
+
+    /// Has the processes killed that are kept of the `chosen` runs, and notes which they were.
+    pub fn kill_kept(&mut self, chosen: impl Fn(RunId) -> bool) {
+        let doomed: Vec<_> = self.keeping.extract_if(.., |_, (run, _)| chosen(*run)).collect();
+        for (id, (_, processes)) in doomed {
+            self.dismiss(id);
+            self.killed.push(processes);
+        }
+    }
+
     pub fn dismiss(&mut self, id: ShepherdId) {
+        self.keeping.remove(&id);
         if let Some(run) = self.shepherds.remove(&id).and_then(|shepherd| shepherd.run) {
             self.busy.remove(&run);
         }

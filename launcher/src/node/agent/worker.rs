@@ -11,7 +11,7 @@ use forte_statemachine::{Directive, Registration, RunId};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    Config,
+    Config, OnStop,
     calls::Parked,
     flock::{Flock, ShepherdId},
     ledger::Ledger,
@@ -96,12 +96,12 @@ impl Worker {
         Ok(worker)
     }
 
-    /// Works until `stop` is dropped, and then closes every connection.
+    /// Works until it is told to stop, and then does as [`Self::close`] says.
     pub async fn run(
         mut self,
         mut inbox: mpsc::Receiver<Event>,
-        mut stop: oneshot::Receiver<()>,
-    ) -> Nursery {
+        mut stop: oneshot::Receiver<OnStop>,
+    ) -> (Nursery, Vec<String>) {
         let mut next_expiry = Instant::now() + TICK;
         let mut timer = std::pin::pin!(tokio::time::sleep_until(next_expiry.into()));
         loop {
@@ -116,7 +116,7 @@ impl Worker {
                     self.core.tick(uptime());
                     timer.as_mut().reset(next_expiry.into());
                 }
-                _ = &mut stop => return self.flock.into_nursery(),
+                on_stop = &mut stop => return self.close(on_stop.unwrap_or(OnStop::LeaveJobs)),
             }
             self.carry_out_effects();
             let until_tick = self
@@ -131,6 +131,20 @@ impl Worker {
                 timer.as_mut().reset(tick);
             }
         }
+    }
+
+    /// Closes every connection, and names the kept processes that do not live on.
+    fn close(mut self, on_stop: OnStop) -> (Nursery, Vec<String>) {
+        match on_stop {
+            OnStop::SpareLeftovers => self.flock.spare_kept(),
+            OnStop::LeaveJobs | OnStop::EndJobs => self.flock.kill_kept(|_| true),
+        }
+        let node = &self.config.spec.name;
+        let name = |processes| {
+            format!("on {node}, killed what was left running, as a failure followed: {processes}")
+        };
+        let remarks = self.flock.killed.drain(..).map(name).collect();
+        (self.flock.into_nursery(), remarks)
     }
 
     fn handle(&mut self, event: Event) {
@@ -177,6 +191,10 @@ impl Worker {
             }
             Some(FromShepherd::Idle) => {
                 self.flock.rest(id);
+                self.unattended(run);
+            }
+            Some(FromShepherd::Keeping(processes)) => {
+                self.flock.keep(id, processes);
                 self.unattended(run);
             }
             Some(FromShepherd::Hello { .. }) | None => {
@@ -235,6 +253,10 @@ impl Worker {
 
     fn start(&mut self, assignment: Assignment, directive: Directive) {
         let run = assignment.run;
+        // A new attempt must not meet what the last one, or its children, left.
+        if run.attempt.0 > 0 {
+            self.flock.kill_kept(|kept| kept.job >= run.job);
+        }
         self.spools.begin(run, assignment.spec.io.attached, Instant::now());
         match self.flock.engage(run, &mut self.ledger) {
             Ok(slot) => {

@@ -114,6 +114,11 @@ impl Capture {
         !self.taps.is_empty()
     }
 
+    /// This end of each stream that is still open.
+    pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.taps.values().map(|tap| tap.source.as_fd())
+    }
+
     pub fn heard(&self, rank: Rank) -> Option<Instant> {
         self.heard.get(&rank).copied()
     }

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, io, os::fd::OwnedFd};
 
 use forte_statemachine::Rank;
 use rustix::{
-    fs::{OFlags, fcntl_setfl},
+    fs::{OFlags, fcntl_setfl, fstat},
     io::Errno,
 };
 use uuid::Uuid;
@@ -23,11 +23,14 @@ pub(super) struct Feed {
     written: BTreeMap<Uuid, u64>,
     /// What the agent has yet to be told.
     pub news: Option<Fed>,
+    /// Every pipe that a rank was given, so that none is taken for a filter's input.
+    pub inodes: Vec<u64>,
 }
 
 impl Feed {
     pub fn add(&mut self, rank: Rank, pipe: OwnedFd) -> io::Result<()> {
         fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
+        self.inodes.push(fstat(&pipe)?.st_ino);
         self.pipes.insert(rank, (pipe, 0));
         Ok(())
     }

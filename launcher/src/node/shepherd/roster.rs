@@ -10,7 +10,7 @@ use std::{
 };
 
 use forte_statemachine::{
-    Abort, Exit, Exited, Rank, RankSet, Report, Started, placement::NodeShare,
+    Abort, Exit, Exited, Rank, RankSet, Report, Signal, Started, placement::NodeShare,
 };
 use rustix::process::Pid;
 
@@ -26,9 +26,11 @@ pub(super) struct Member {
     pub incarnation: u32,
     pub seat: Rc<NodeShare>,
     pub state: State,
-    pid: Option<Pid>,
+    pub pid: Option<Pid>,
     /// It has been told to stop.
     pub stopped: bool,
+    /// The signal that its whole process group got, to end it.
+    pub signalled: Option<Signal>,
     /// When its grace runs out.
     pub kill_at: Option<Instant>,
     /// Why the shepherd killed it, which is reported in place of the signal.
@@ -70,6 +72,7 @@ impl Roster {
             state,
             pid: None,
             stopped: false,
+            signalled: None,
             kill_at: None,
             verdict: None,
         };
@@ -100,9 +103,10 @@ impl Roster {
         self.by_pid.get(&pid.as_raw_pid()).copied()
     }
 
-    /// Whether `group` is or was the process group of one of the ranks.
-    pub fn has_group(&self, group: i32) -> bool {
-        self.members.values().any(|member| member.pid.is_some_and(|pid| pid.as_raw_pid() == group))
+    /// The ranks' process groups that were told to end, each with the signal that it got.
+    pub fn signalled_groups(&self) -> BTreeMap<i32, Signal> {
+        let signalled = |member: &Member| Some((member.pid?.as_raw_pid(), member.signalled?));
+        self.members.values().filter_map(signalled).collect()
     }
 
     pub fn started(&mut self, rank: Rank, pid: Pid, now: Instant) {
@@ -113,9 +117,9 @@ impl Roster {
         }
     }
 
-    /// `detail` is kept only if the rank failed.
-    pub fn exited(&mut self, rank: Rank, exit: Exit, mut detail: String, now: Instant) {
-        let Some(member) = self.members.get_mut(&rank) else { return };
+    /// Says whether the rank failed. `detail` is kept only then.
+    pub fn exited(&mut self, rank: Rank, exit: Exit, mut detail: String, now: Instant) -> bool {
+        let Some(member) = self.members.get_mut(&rank) else { return false };
         if let State::Running(pid) = member.state {
             self.by_pid.remove(&pid.as_raw_pid());
         }
@@ -128,6 +132,7 @@ impl Roster {
         self.exits += 1;
         (member.state, member.kill_at) = (State::Exited { order: self.exits, exit, detail }, None);
         self.changed(now, failed || !self.any_running());
+        failed
     }
 
     pub fn initialized(&mut self, rank: Rank, now: Instant) {
@@ -209,8 +214,7 @@ impl Roster {
             finalized: self.finalized.clone(),
             abort: self.abort.clone(),
             exited,
-            master_port: None,
-            lost: false,
+            ..Report::default()
         }
     }
 }

@@ -1,6 +1,7 @@
 //! One run on one node: brings its ranks to the state that the latest directive asks for.
 
 mod ending;
+mod leftovers;
 
 use std::{
     io,
@@ -15,7 +16,7 @@ use rustix::{
     process::{Pid, Rlimit, WaitStatus},
 };
 
-use self::ending::Leftovers;
+use self::leftovers::Leftovers;
 use super::{
     capture::Capture,
     feed::Feed,
@@ -93,7 +94,7 @@ impl Run {
             grace_ends: None,
             signals_sent: 0,
             suspended: false,
-            leftovers: Leftovers::None,
+            leftovers: Leftovers::default(),
             litter,
             signals,
             start,
@@ -153,7 +154,7 @@ impl Run {
             self.start_due(now);
             self.signal_as_directed();
             self.watch(now);
-            self.clear_leftovers(now);
+            self.tend_leftovers(now);
         }
         if self.roster.waiting().all(|(rank, _)| self.roster.members[&rank].incarnation > 0) {
             self.feed.pump();
@@ -168,9 +169,9 @@ impl Run {
         let starts = self.roster.waiting().map(|(_, at)| at).filter(|_| self.may_start());
         let kills = self.roster.members.values().filter_map(|member| member.kill_at);
         let others = [
-            self.roster.report_due.filter(|_| may_report && !self.is_lingering()),
+            self.roster.report_due.filter(|_| may_report),
             self.capture.due(),
-            self.leftovers.deadline(),
+            self.leftovers.due(),
             self.stacks.as_ref().map(|stacks| stacks.deadline),
             self.watchdog.as_ref().filter(|_| running).map(|watchdog| watchdog.due),
             self.lease_check,
@@ -209,10 +210,7 @@ impl Run {
     pub fn reap(&mut self, now: Instant) {
         let any_left =
             tree::reap(&self.signals.clone(), |pid, status| self.reaped(pid, status, now));
-        if !any_left && self.leftovers != Leftovers::None {
-            self.leftovers = Leftovers::None;
-            self.capture.close(now);
-        }
+        self.leftovers.has_children = any_left;
     }
 
     fn reaped(&mut self, pid: Pid, status: WaitStatus, now: Instant) {
@@ -221,10 +219,6 @@ impl Run {
         };
         let signal = status.terminating_signal().and_then(|number| Signal::try_from(number).ok());
         let code = Exit::Code(status.exit_status().unwrap_or_default() as u8);
-        if self.start.assignment.spec.apps.iter().any(|app| app.restart != Default::default()) {
-            // Its next incarnation must not meet this one's children.
-            tree::signal_group(pid, libc::SIGKILL);
-        }
         self.exited(rank, signal.map_or(code, Exit::Signal), None, now);
     }
 
@@ -233,7 +227,8 @@ impl Run {
         self.note(notices.unwrap_or_default(), now);
         self.feed.remove(rank);
         let tail = self.capture.drain(rank, now);
-        self.roster.exited(rank, exit, cause.unwrap_or(tail), now);
+        let failed = self.roster.exited(rank, exit, cause.unwrap_or(tail), now);
+        self.judge_leftovers_of(rank, failed, now);
     }
 
     fn lease_left(&self) -> Option<Duration> {
@@ -265,7 +260,7 @@ impl Run {
             watchdog: self.watchdog.as_ref(),
             master_port: &self.master_port,
         };
-        self.leftovers = Leftovers::Possible;
+        self.leftovers.expect();
         for (rank, outcome) in launch.start_all(&due) {
             match outcome {
                 Ok(pid) => self.roster.started(rank, pid, now),
@@ -313,11 +308,12 @@ impl Run {
         let outlet = &mut self.capture.outlet;
         let output = std::mem::take(&mut outlet.grown)
             .then(|| FromShepherd::Output { memory: outlet.memory() });
-        let lingering = self.is_lingering();
-        let report = self.roster.report_due.take_if(|due| *due <= now && !lingering);
+        let report = self.roster.report_due.take_if(|due| *due <= now);
         let master_port = self.master_port.to_report();
-        let report =
-            report.map(|_| FromShepherd::Report(Report { master_port, ..self.roster.report() }));
+        let leftovers = self.leftovers.reported;
+        let report = report.map(|_| {
+            FromShepherd::Report(Report { master_port, leftovers, ..self.roster.report() })
+        });
         [output, self.feed.news.take().map(FromShepherd::Fed), report].into_iter().flatten()
     }
 }

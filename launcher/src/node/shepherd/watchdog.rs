@@ -15,7 +15,7 @@ use std::{
 use forte_statemachine::{Exit, Rank, Recovery, Span};
 use rustix::process::Pid;
 
-use super::capture::Capture;
+use super::{capture::Capture, memory::Gauge};
 use crate::node::{
     litter::Litter,
     tree::{self, Process},
@@ -29,6 +29,8 @@ pub(super) struct Watchdog {
     memory_limit: Option<u64>,
     /// By process id, each rank's last sign of progress, and when it was first seen.
     signs: BTreeMap<i32, (Sign, Instant)>,
+    /// By process id, what is known of each rank's memory.
+    gauges: BTreeMap<i32, Gauge>,
     pub due: Instant,
 }
 
@@ -49,7 +51,8 @@ impl Watchdog {
         let progress = recovery.progress_timeout.map(|limit| directory().map(|it| (limit, it)));
         let (progress, memory_limit) = (progress.transpose()?, recovery.memory_limit);
         let wanted = progress.is_some() || memory_limit.is_some();
-        Ok(wanted.then(|| Self { progress, memory_limit, signs: BTreeMap::new(), due: now }))
+        let (signs, gauges) = Default::default();
+        Ok(wanted.then_some(Self { progress, memory_limit, signs, gauges, due: now }))
     }
 
     pub fn progress_file(&self, rank: Rank) -> Option<PathBuf> {
@@ -66,15 +69,15 @@ impl Watchdog {
         now: Instant,
     ) -> Vec<(Rank, Exit, String)> {
         let mut processes = by_rank();
-        // Reading the process table takes long on a large node, so keep it to a small share.
-        self.due = now + PERIOD.max(now.elapsed() * 20);
+        let mut gauges = std::mem::take(&mut self.gauges);
         let before = std::mem::take(&mut self.signs);
         let mut verdicts = Vec::new();
         for (rank, pid) in running {
             let processes = processes.remove(&pid.as_raw_pid()).unwrap_or_default();
-            let pages: u64 = processes.iter().map(|process| process.resident_pages).sum();
-            let bytes: u64 = pages * rustix::param::page_size() as u64;
-            if let Some(limit) = self.memory_limit.filter(|&limit| bytes > limit) {
+            let mut gauge = gauges.remove(&pid.as_raw_pid()).unwrap_or_default();
+            let excess = self.memory_limit.and_then(|limit| gauge.over(limit, &processes));
+            self.gauges.insert(pid.as_raw_pid(), gauge);
+            if let Some((bytes, limit)) = excess.zip(self.memory_limit) {
                 let detail =
                     format!("it held {} MiB, and the limit is {} MiB", bytes >> 20, limit >> 20);
                 verdicts.push((now, (rank, Exit::OverMemory, detail)));
@@ -93,6 +96,8 @@ impl Watchdog {
                 verdicts.push((since, (rank, Exit::Stalled, format!("no progress for {limit}"))));
             }
         }
+        // Reading the process table takes long on a large node, so keep it to a small share.
+        self.due = now + PERIOD.max(now.elapsed() * 20);
         verdicts.sort_by_key(|(since, _)| *since);
         verdicts.into_iter().map(|(_, verdict)| verdict).collect()
     }

@@ -149,3 +149,32 @@ fn a_rank_that_aborts_and_then_exits_has_failed_once() {
     let causes: Vec<_> = story.job(job).run.failures.into_iter().map(|it| it.cause).collect();
     assert_eq!(causes, [Cause::Aborted { code: 7 }]);
 }
+
+fn leaving(leftovers: Leftovers, list: &str) -> Report {
+    Report { leftovers: Some(leftovers), ..exited(list, Exit::SUCCESS) }
+}
+
+#[test]
+fn a_job_waits_for_what_its_ranks_left_running_but_not_for_a_stale_report_of_it() {
+    let (mut story, job) = Story::running(json!({}));
+    let has_ranks_ended = |story: &Story| story.job(job).directive(&"a".into()).ranks_ended;
+    story.report(job, "a", leaving(Leftovers::Running, "0-1"));
+    assert!(!has_ranks_ended(&story));
+    story.report(job, "b", leaving(Leftovers::Running, "2-3"));
+    assert!(has_ranks_ended(&story));
+
+    story.report(job, "a", leaving(Leftovers::Settled, "0-1"));
+    story.report(job, "a", leaving(Leftovers::Running, "0-1"));
+    assert_eq!(story.result(job), (JobState::Running, None));
+    story.lose("b");
+    assert_eq!(story.result(job), (JobState::Succeeded, Some(0)));
+}
+
+#[test]
+fn output_that_was_lost_in_a_filter_fails_the_job_for_good() {
+    let (mut story, job) = Story::running(json!({"recovery": {"max_restarts": 1}}));
+    story.report(job, "a", leaving(Leftovers::Running, "0-1"));
+    story.report(job, "b", exited("2-3", Exit::SUCCESS));
+    story.report(job, "a", leaving(Leftovers::OutputLost, "0-1"));
+    assert_eq!(story.result(job), (JobState::Failed, Some(125)));
+}

@@ -1,36 +1,14 @@
-//! Every way in which a shepherd ends ranks, and the removal of what they leave behind.
+//! Every way in which a shepherd ends ranks.
 
 use std::time::{Duration, Instant};
 
 use forte_statemachine::{Exit, Rank, Signal};
-use rustix::process::kill_process;
 
 use super::{Run, Stacks, State};
 use crate::node::{shepherd::alarm, tree};
 
-/// How long a background process may go on writing after the last rank has exited by itself.
-const LAST_WORDS: Duration = Duration::from_millis(250);
-
 /// A machine's sleep stops timers but not a lease, so look at least this often.
 const LEASE_CHECK: Duration = Duration::from_secs(1);
-
-/// Whether the ranks have descendants that are still alive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Leftovers {
-    None,
-    Possible,
-    /// The ranks are gone, and the rest have until then.
-    Lingering(Instant),
-}
-
-impl Leftovers {
-    pub fn deadline(self) -> Option<Instant> {
-        match self {
-            Self::Lingering(deadline) => Some(deadline),
-            _ => None,
-        }
-    }
-}
 
 impl Run {
     pub(super) fn stop_as_directed(&mut self, now: Instant) {
@@ -48,6 +26,7 @@ impl Run {
             let capture = &mut self.capture;
             self.stacks.take_if(|stacks| !stacks.advance(&spec, capture, now) || !stop.timed_out);
             if self.stacks.is_none() {
+                self.grace_ends.get_or_insert(now + Duration::from(spec.ending.grace));
                 self.stop_ranks(|_| true, stop.signal, now);
             }
         }
@@ -55,6 +34,7 @@ impl Run {
             if let State::Running(pid) = member.state
                 && member.kill_at.take_if(|at| *at <= now).is_some()
             {
+                member.signalled = Some(Signal::KILL);
                 tree::signal_group(pid, libc::SIGKILL);
             }
         }
@@ -74,8 +54,7 @@ impl Run {
                     tree::signal_group(pid, signal.number());
                     // A stopped process would not run its handler.
                     tree::signal_group(pid, libc::SIGCONT);
-                    member.kill_at = Some(kill_at);
-                    self.grace_ends = Some(kill_at);
+                    (member.signalled, member.kill_at) = (Some(signal), Some(kill_at));
                 }
             }
             member.stopped = true;
@@ -89,6 +68,7 @@ impl Run {
             && let State::Running(pid) = member.state
         {
             member.verdict.get_or_insert((exit, detail));
+            member.signalled = Some(Signal::KILL);
             tree::signal_group(pid, libc::SIGKILL);
         }
     }
@@ -116,59 +96,14 @@ impl Run {
         }
     }
 
-    /// Whether the last exit is being kept from the agent until nothing is left behind.
-    pub(super) fn is_lingering(&self) -> bool {
-        self.leftovers.deadline().is_some()
-    }
-
-    /// Once the ranks are gone, gives what they left running a short while, and then removes it.
-    ///
-    /// In a job that is being stopped, that is the rest of the grace period: a wrapper script dies
-    /// at once, while the program under it may still be saving its work.
-    pub(super) fn clear_leftovers(&mut self, now: Instant) {
-        if self.roster.any_running() || self.leftovers == Leftovers::None {
-            return;
-        }
-        let grace = self.stopped_by.zip(self.grace_ends);
-        if self.leftovers == Leftovers::Possible {
-            if let Some((signal, _)) = grace {
-                let signalled = |it: &tree::Process| {
-                    self.roster.has_group(it.group) && !it.ignores(signal.number())
-                };
-                for process in tree::descendants().filter(|process| !signalled(process)) {
-                    let _ = kill_process(process.pid, rustix::process::Signal::TERM);
-                }
-            }
-            let deadline = grace.map_or(now + LAST_WORDS, |(_, deadline)| deadline);
-            self.leftovers = Leftovers::Lingering(
-                deadline.min(now + self.lease_left().unwrap_or(deadline - now)),
-            );
-        }
-        let is_silent = grace.is_none() && !self.capture.is_open();
-        if is_silent
-            || self.stopped_by == Some(Signal::KILL)
-            || self.leftovers.deadline() <= Some(now)
-        {
-            self.sweep(now);
-        }
-    }
-
-    fn sweep(&mut self, now: Instant) {
-        if std::mem::replace(&mut self.leftovers, Leftovers::None) != Leftovers::None {
-            tree::sweep(|_| false);
-        }
-        self.capture.close(now);
-    }
-
-    /// Removes every process and file of the run but its spool.
+    /// Removes every file of the run but its spool, and every process that may not outlive it.
     pub fn release(&mut self, now: Instant) {
         self.stacks = None;
-        self.roster.running().for_each(|(_, pid)| tree::signal_group(pid, libc::SIGKILL));
         self.lease_check = None;
         if self.lease.take().is_some() {
             alarm::set(None);
         }
-        self.sweep(now);
+        self.release_processes(now);
         self.roster = Default::default();
         self.pmi = None;
         self.litter.remove();
