@@ -115,6 +115,16 @@ fn a_drained_node_keeps_its_jobs_and_gets_no_more_until_it_is_resumed() {
 }
 
 #[test]
+fn a_job_without_a_size_waits_for_every_host_that_it_names() {
+    let site = Site::cluster(2, 1);
+    site.forte("node drain node1").finish().ok();
+    let job = site.detach("--host node1,node2", "test $FORTE_SIZE = 2");
+    assert!(waiting(&site, job).contains("node1 (drained)"));
+    site.forte("node resume node1").finish().ok();
+    site.wait_for_state(job, "succeeded");
+}
+
+#[test]
 #[ignore = "needs curl"]
 fn the_api_stops_a_job_after_each_step_and_shows_its_plan_and_maps() {
     let site = Site::cluster(2, 2);

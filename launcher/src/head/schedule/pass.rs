@@ -5,8 +5,8 @@
 use std::sync::Arc;
 
 use forte_statemachine::{
-    Fact, Job, NodeState, Rank, Span, State, Time,
-    placement::{self, Placement, PlacementError},
+    App, Fact, Job, NodeState, Rank, Span, State, Time,
+    placement::{self, Placement, PlacementError, Request},
 };
 
 use super::{Capacity, Unlinked, admit, join_limit};
@@ -125,10 +125,8 @@ impl<'a> Pass<'a> {
         if !self.unlinked.is_empty()
             && job.spec.apps.iter().any(|app| app.procs.is_none())
             && let Ok(whole) = self.fit(job, &self.at_best(job))
-            && whole.app_sizes != placement.app_sizes
         {
-            let [needed, free] = [whole, placement].map(|it| it.app_sizes.iter().sum());
-            return Err(PlacementError::NotEnoughSlots { needed, free });
+            return same_size(placement, &whole);
         }
         Ok(placement)
     }
@@ -138,7 +136,8 @@ impl<'a> Pass<'a> {
         let parent = job.spec.parent.filter(|_| !job.spec.beside).and_then(|id| self.state.job(id));
         let request = job.spec.request(parent.and_then(|parent| parent.bookmark.as_ref()));
         let Some(previous) = &job.previous else {
-            return placement::place(&request, &nodes.candidates());
+            let placement = placement::place(&request, &nodes.candidates())?;
+            return self.check_named_hosts(job, &request, placement);
         };
         let constrain = job.spec.recovery.constrain;
         let keep = |nodes: &Capacity| {
@@ -148,6 +147,28 @@ impl<'a> Pass<'a> {
             Ok(_) => Err(error),
             Err(_) => placement::place(&request, &nodes.candidates()),
         })
+    }
+
+    /// A job that takes its size from the hosts that it names does not start without one of them.
+    fn check_named_hosts(
+        &self,
+        job: &Job,
+        request: &Request,
+        placement: Placement,
+    ) -> Result<Placement, PlacementError> {
+        let spec = &job.spec;
+        let counts_hosts = |app: &App| {
+            app.procs.is_none() && !(spec.plan.hosts.is_empty() && app.plan.hosts.is_empty())
+        };
+        if !spec.beside
+            && spec.apps.iter().any(counts_hosts)
+            && self.state.nodes().any(|node| node.state() != NodeState::Up)
+            && let Ok(whole) =
+                placement::place(request, &Capacity::idle(self.state, |_| false).candidates())
+        {
+            return same_size(placement, &whole);
+        }
+        Ok(placement)
     }
 
     /// Moves a homeless rank if a node has room now, and fails its job if none ever will.
@@ -198,4 +219,12 @@ impl<'a> Pass<'a> {
         self.basis += 1;
         self.basis - 1
     }
+}
+
+fn same_size(placement: Placement, whole: &Placement) -> Result<Placement, PlacementError> {
+    if placement.app_sizes == whole.app_sizes {
+        return Ok(placement);
+    }
+    let [needed, free] = [whole, &placement].map(|it| it.app_sizes.iter().sum());
+    Err(PlacementError::NotEnoughSlots { needed, free })
 }
