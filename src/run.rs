@@ -50,6 +50,7 @@ pub fn main(flavor: Flavor, args: &[OsString]) -> ExitCode {
 
 /// Does what a parsed command line asks.
 pub fn launch(mut invocation: Invocation) -> Result<ExitCode> {
+    forte_launcher::resources::lift_limits();
     // Commands in a rank must reach its own runtime, and a `run` there must not queue behind it.
     withhold(&mut invocation.spec, "FORTE_CLUSTER");
     if input::is_null() {

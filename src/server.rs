@@ -104,6 +104,7 @@ pub fn main(dir: &Path) -> Result<ExitCode> {
     crate::allocator::favour_throughput();
     // sled leaves the modes of its files to this.
     umask(0o077.into());
+    forte_launcher::resources::lift_limits();
     // Every agent, client and subscriber takes a descriptor.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })

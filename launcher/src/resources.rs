@@ -1,12 +1,15 @@
 //! Finding out what there is to run on: this machine, a scheduler's allocation, hostfiles.
 //!
-//! Nothing here contacts another host or looks a name up.
+//! Nothing here contacts another host.
 
 mod allocation;
 mod devices;
 mod files;
+mod limits;
 mod names;
 mod sysfs;
+mod user_variables;
+pub(crate) mod variables;
 
 use std::{path::Path, sync::Arc};
 
@@ -17,11 +20,14 @@ use forte_statemachine::{
 
 pub use self::{
     allocation::Allocation,
-    devices::device_environment,
+    devices::{device_environment, users_gpus},
     files::{
         ResourceError, default_hostfile, read_fault_groups, read_hostfile, read_rankfile, read_text,
     },
+    limits::{RankLimits, lift_limits, soft_limits},
     names::{host_name, interfaces, is_this_host},
+    user_variables::user_variables,
+    variables::SENT_VARIABLES,
 };
 
 /// This machine, within this process's affinity mask and cgroup limits, with a slot per core.

@@ -4,17 +4,19 @@
 //! port, and they start no rank until their directive has it.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     os::unix::ffi::{OsStrExt, OsStringExt},
 };
 
-use forte_statemachine::{Directive, Job, NodeName, Rank, State, TorchPart, placement::NodeShare};
+use forte_statemachine::{
+    Directive, Job, JobSpec, NodeName, Rank, State, TorchPart, placement::NodeShare,
+};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpSocket;
 
-use crate::protocol::Assignment;
+use crate::{protocol::Assignment, resources::variables::Variables};
 
 /// A free port. The system gives it to nobody else, but PyTorch's store can listen on it.
 #[derive(Debug)]
@@ -122,12 +124,30 @@ impl MasterPort {
     }
 }
 
+/// Says so if the job wants a GPU for each of this node's `workers`, and too few are listed.
+pub(crate) fn check_gpus(
+    spec: &JobSpec,
+    workers: u32,
+    submitted: &Variables,
+) -> Result<(), String> {
+    let wants_one_each = spec.torch.as_ref().is_some_and(|torch| torch.virtual_local_rank);
+    match submitted.get(OsStr::new("CUDA_VISIBLE_DEVICES")).filter(|_| wants_one_each) {
+        Some(list) if list.to_string_lossy().split(',').count() < workers as usize => Err(format!(
+            "--virtual-local-rank needs a GPU for each of {workers} workers, and \
+             CUDA_VISIBLE_DEVICES is {}; lower --nproc-per-node",
+            list.display()
+        )),
+        _ => Ok(()),
+    }
+}
+
 /// torchrun's variables for one rank, or `None` if the job is not PyTorch's.
 pub(crate) fn environment(
     assignment: &Assignment,
     port: &MasterPort,
     rank: Rank,
     seat: &NodeShare,
+    submitted: &Variables,
 ) -> Option<Vec<(&'static str, OsString)>> {
     let spec = &assignment.spec;
     let (torch, Briefing { part, master_addr, run_id }) =
@@ -155,9 +175,7 @@ pub(crate) fn environment(
         ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
     ]);
 
-    let submitted = |name: &str| {
-        spec.apps.iter().flat_map(|app| &app.env).chain(&spec.env).find_map(|env| env.get(name))
-    };
+    let submitted = |name: &str| submitted.get(OsStr::new(name));
     let threads = (seat.ranks.len() > 1).then_some("OMP_NUM_THREADS");
     let defaults = threads.into_iter().chain(["TORCH_NCCL_ASYNC_ERROR_HANDLING"]);
     all.extend(defaults.filter(|name| submitted(name).is_none()).map(|name| (name, "1".into())));

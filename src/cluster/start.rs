@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use forte_launcher::node;
+use forte_launcher::{node, resources::SENT_VARIABLES};
 use rustix::process::Signal;
 
 use super::{
@@ -39,7 +39,9 @@ impl Member {
     }
 
     /// Starts it in the background. Its settings, token included, go through a file.
-    pub fn start(self) -> Result<Started> {
+    ///
+    /// Unless it is `for_one_job`, it keeps the variables of this login from its ranks.
+    pub fn start(self, for_one_job: bool) -> Result<Started> {
         self.home.create()?;
         let subcommand = match &self.role {
             Role::Server(settings) => {
@@ -52,6 +54,10 @@ impl Member {
         let binary = std::env::current_exe().map_err(Error::io("find this program"))?;
         let mut command = Command::new(binary);
         command.arg0("forte").arg(subcommand).arg(self.home.path()).current_dir("/");
+        let is_login = std::env::var_os(SENT_VARIABLES).is_some_and(|sent| sent.is_empty());
+        if is_login && !for_one_job {
+            command.env_remove(SENT_VARIABLES);
+        }
         command
             .stdin(Stdio::null())
             .stdout(Stdio::null())

@@ -110,7 +110,7 @@ impl Steward {
                     return Err(ClusterError::InTheWay(member.home.path().into()).into());
                 }
             }
-            Duty::Start(which) => return self.start(members(which)?),
+            Duty::Start(which) => return self.start(members(which)?, cluster.roster.for_one_job),
             Duty::Check => self.started.iter_mut().try_for_each(Started::check)?,
             Duty::Stop(which) => {
                 let stopping = members(which)?;
@@ -156,7 +156,7 @@ impl Steward {
         Ok(Agents::new())
     }
 
-    fn start(&mut self, members: Vec<Member>) -> Result<Agents> {
+    fn start(&mut self, members: Vec<Member>, for_one_job: bool) -> Result<Agents> {
         let mut agents = Agents::new();
         for member in members {
             let node = match &member.role {
@@ -167,7 +167,7 @@ impl Steward {
             let own = self.started.iter().find(|started| started.is(&member));
             let pid = match own.map(Started::pid).or_else(|| member.pid()) {
                 Some(pid) => pid,
-                None => self.started.push_mut(member.start()?).pid(),
+                None => self.started.push_mut(member.start(for_one_job)?).pid(),
             };
             agents.extend(node.map(|node| (node, pid)));
         }

@@ -6,9 +6,10 @@ use std::{
     path::PathBuf,
 };
 
+use forte_launcher::resources;
 use forte_statemachine::{
     App, Env, JobSpec, Rank, Stdin,
-    placement::{DeclaredNode, MapBy, Policy},
+    placement::{DeclaredNode, GPU, MapBy, Policy},
 };
 
 use super::{
@@ -153,7 +154,7 @@ impl Draft {
         if let Some((_, conflict)) = conflicts.into_iter().find(|&(holds, _)| holds) {
             return Err(UsageError::Conflict(conflict));
         }
-        let nodes = hosts::resolve(&mut self, on_cluster)?;
+        let mut nodes = hosts::resolve(&mut self, on_cluster)?;
 
         let Self { mut spec, mut client, programs, inherited, .. } = self;
         let passed_on = |only: Option<&BTreeSet<OsString>>| {
@@ -165,6 +166,9 @@ impl Draft {
         let shared = programs.iter().all(|program| program.inherit_only.is_none());
         let common = if shared { passed_on(self.inherit_only.as_ref()) } else { Variables::new() };
         spec.env = Some(Env::from_iter(common));
+        let users = resources::user_variables(&inherited);
+        spec.user_variables = users.map(|names| names.into_iter().map(Into::into).collect());
+        spec.limits = resources::soft_limits();
         let cwd = std::env::current_dir().map_err(UsageError::NoDirectory)?;
         spec.plan.policy = programs.first().map(|first| first.policy.clone()).unwrap_or_default();
         for Program { mut app, variables, inherit_only, policy, .. } in programs {
@@ -178,6 +182,7 @@ impl Draft {
         }
         spec.io.output_filename = spec.io.output_filename.map(|name| cwd.join(&*name).into());
         spec.cwd = Some(cwd.into());
+        spec.cwd_or_home = true;
         // Setting the mask is the only call that tells it, and no other thread exists yet.
         let mask = rustix::process::umask(0o077.into());
         rustix::process::umask(mask);
@@ -190,6 +195,11 @@ impl Draft {
             client.start.ssh_command = Some(format!("{command} {args}"));
         }
         spec.check()?;
+        if let Some(gpus) = resources::users_gpus(&spec).filter(|_| client.replicated.is_none()) {
+            for node in &mut nodes {
+                node.resources.entry(GPU.into()).or_insert(gpus.len() as u32);
+            }
+        }
 
         let needs_hardware = nodes
             .iter()

@@ -47,6 +47,8 @@ pub use share::{NodeShare, Placement};
 pub use slot_list::SlotList;
 pub use topology::{Level, Topology};
 
+pub use crate::spec::{Limit, Limits};
+
 use std::rc::Rc;
 
 use self::{

@@ -1,6 +1,7 @@
 //! What a user asks to run. Every field but `apps` and `argv` has a default.
 
 mod check;
+mod limits;
 mod text;
 mod torch;
 
@@ -11,6 +12,7 @@ use utoipa::ToSchema;
 
 pub use self::{
     check::SpecError,
+    limits::{Limit, Limits},
     text::{Env, InputText, OsText},
     torch::{Torch, TorchPart},
 };
@@ -37,9 +39,20 @@ pub struct JobSpec {
     /// It is never shown again.
     #[serde(skip_serializing_if = "is_default")]
     pub env: Option<Env>,
+    /// If `env` was inherited from a batch job: the variables that the user set or removed there.
+    /// The others give way to what each node's scheduler sets. Without it, all are the user's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub user_variables: Option<Vec<OsText>>,
     /// Where ranks start; without it, the home directory on each node.
     #[serde(skip_serializing_if = "is_default")]
     pub cwd: Option<OsText>,
+    /// On a node that lacks `cwd`, start in the home directory, and say so.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cwd_or_home: bool,
+    /// The ranks' soft limits, within each node's hard ones; otherwise the agent's. `null` is none.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schema(value_type = BTreeMap<Limit, Option<u64>>)]
+    pub limits: Limits,
     /// The ranks' umask, as a number; without it, the agent's.
     #[serde(skip_serializing_if = "is_default")]
     #[schema(maximum = 65535)]
@@ -313,6 +326,7 @@ impl JobSpec {
     pub(crate) fn without_secrets(&self) -> Self {
         let mut public = self.clone();
         public.env = None;
+        public.user_variables = None;
         public.io.input = None;
         public.apps.iter_mut().for_each(|app| app.env = None);
         public

@@ -1,5 +1,7 @@
 //! What a rank finds when it starts: variables, directory, arguments, limits and descriptors.
 
+mod limits;
+
 use std::{
     collections::BTreeMap,
     ffi::OsStr,

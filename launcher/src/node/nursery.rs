@@ -42,8 +42,9 @@ pub struct Nursery {
 
 impl Nursery {
     /// Starts the nursery. Call it early, while this process is small: every shepherd is a copy.
-    /// Ranks get the resource limits that this process has now.
+    /// From here on, soft limits that were meant for ranks no longer bind this process.
     pub fn fork() -> io::Result<Self> {
+        crate::resources::lift_limits();
         let (requests, their_requests) = UnixStream::pair()?;
         let (first, their_first) = UnixStream::pair()?;
         let pid = system::fork(|| {
@@ -97,7 +98,6 @@ fn serve(requests: UnixStream, first: OwnedFd) -> io::Result<()> {
     let signals = ChildSignals::new()?;
     let original = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: original.maximum, ..original });
-    let bear = |connection| bear(connection, original);
     let mut wards = HashMap::new();
     wards.extend(bear(first));
     let mut agent_alive = true;
@@ -140,12 +140,12 @@ fn receive(requests: &UnixStream) -> Option<Option<OwnedFd>> {
     (received.bytes > 0).then_some(connection)
 }
 
-fn bear(connection: OwnedFd, descriptor_limit: Rlimit) -> Option<(Pid, Ward)> {
+fn bear(connection: OwnedFd) -> Option<(Pid, Ward)> {
     let litter = Litter::new().ok()?;
     let forked = system::fork(|| {
         let (connection, litter) = (connection.try_clone()?, litter.try_clone()?);
         system::become_shepherd([connection.as_fd(), litter.as_fd()])?;
-        shepherd::serve(connection.into(), litter, descriptor_limit)
+        shepherd::serve(connection.into(), litter)
     });
     Some((forked.ok()?, Ward { litter, _connection: connection }))
 }

@@ -38,10 +38,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    process::Rlimit,
-};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::{connection::Connection, run::Run};
 use super::{
@@ -61,8 +58,6 @@ struct Shepherd {
     listener: Option<(UnixListener, PathBuf)>,
     signals: Rc<ChildSignals>,
     litter: Litter,
-    /// The limit that ranks get. This process has a higher one.
-    descriptor_limit: Rlimit,
     run: Option<Run>,
     /// The last run, whose spool the agent may have yet to open through this process.
     finished: Option<Run>,
@@ -81,14 +76,13 @@ enum Source {
 }
 
 /// Runs a shepherd to its end. After an error, its nursery cleans up.
-pub(super) fn serve(agent: UnixStream, litter: Litter, descriptor_limit: Rlimit) -> io::Result<()> {
+pub(super) fn serve(agent: UnixStream, litter: Litter) -> io::Result<()> {
     let mut shepherd = Shepherd {
         agent: Some(Connection::new(agent)),
         former_agent: None,
         listener: None,
         signals: ChildSignals::new()?.into(),
         litter,
-        descriptor_limit,
         run: None,
         finished: None,
         is_keeping: false,
@@ -192,9 +186,8 @@ impl Shepherd {
         self.finished = None;
         let ranks = start.assignment.share.ranks.clone();
         let listening = start.home.as_ref().map_or(Ok(()), |home| self.listen(home));
-        let run = listening.and_then(|()| {
-            Run::new(start, self.litter.try_clone()?, self.signals.clone(), self.descriptor_limit)
-        });
+        let run = listening
+            .and_then(|()| Run::new(start, self.litter.try_clone()?, self.signals.clone()));
         let error = match run {
             Ok(run) => {
                 self.run = Some(run);

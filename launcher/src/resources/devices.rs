@@ -1,31 +1,49 @@
 //! GPUs and other countable devices: counting them, and telling a rank which are its own.
 
-use std::{env, fs};
+use std::{env, ffi::OsStr, fs};
 
 use forte_statemachine::{
-    CpuSet,
+    CpuSet, JobSpec,
     placement::{GPU, NodeShare},
 };
+
+use super::variables;
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";
 const HIP: &str = "HIP_VISIBLE_DEVICES";
+const LEVEL_ZERO: &str = "ZE_AFFINITY_MASK";
 
 /// The GPUs that this process was itself limited to, as by a scheduler.
 fn granted() -> Option<Vec<String>> {
     visible(|name| env::var(name).ok(), amd_gpus() > 0)
 }
 
+/// The GPUs that the user limited a job to on every node, if any.
+pub fn users_gpus(spec: &JobSpec) -> Option<Vec<String>> {
+    let own = spec.apps.first().and_then(|app| app.env.as_ref());
+    let variable = |name: &str| {
+        let shared =
+            || spec.env.as_ref()?.get(name).filter(|_| variables::is_users(spec, name.as_ref()));
+        own.and_then(|env| env.get(name)).or_else(shared).and_then(OsStr::to_str).map(String::from)
+    };
+    // Most jobs have no list, and need not look for a driver.
+    [CUDA, ROCR, HIP, LEVEL_ZERO].into_iter().find_map(variable)?;
+    visible(variable, amd_gpus() > 0)
+}
+
+/// The entries of a list of GPUs. To the drivers, an invalid entry such as -1 ends it.
+pub(super) fn parse_list(text: &str) -> Vec<String> {
+    let is_device = |id: &&str| !id.is_empty() && !id.starts_with('-') && *id != "NoDevFiles";
+    text.split(',').map(str::trim).take_while(is_device).map(String::from).collect()
+}
+
 /// What a driver makes of its variables. NVIDIA's reads CUDA's alone. Under AMD's, ROCr filters
 /// first, and HIP's list, or else CUDA's, gives positions in what is left.
 fn visible(variable: impl Fn(&str) -> Option<String>, is_amd: bool) -> Option<Vec<String>> {
-    // To the drivers, an invalid entry such as -1 ends the list.
-    let is_device = |id: &&str| !id.is_empty() && !id.starts_with('-') && *id != "NoDevFiles";
-    let list = |text: String| -> Vec<String> {
-        text.split(',').map(str::trim).take_while(is_device).map(String::from).collect()
-    };
+    let list = |text: String| parse_list(&text);
     if !is_amd {
-        return variable(CUDA).or_else(|| variable(ROCR)).map(list);
+        return [CUDA, ROCR, LEVEL_ZERO].into_iter().find_map(&variable).map(list);
     }
     let chosen = [HIP, CUDA].into_iter().find_map(&variable);
     match (variable(ROCR).map(list), chosen.map(list)) {
@@ -58,9 +76,18 @@ pub(super) fn gpu_count() -> u32 {
 }
 
 /// The variables that hand a rank its devices. It must be called on the rank's node.
-pub fn device_environment(share: &NodeShare, local_rank: u32) -> Vec<(String, String)> {
+///
+/// `sole_job` is the rank's job if the node runs no other. Its user may then choose the GPUs.
+pub fn device_environment(
+    share: &NodeShare,
+    local_rank: u32,
+    sole_job: Option<&JobSpec>,
+) -> Vec<(String, String)> {
     let variables = share.devices(local_rank).map(|(resource, devices)| match resource {
-        GPU => gpu_variables(&devices, &granted().unwrap_or_default()),
+        GPU => gpu_variables(
+            &devices,
+            &sole_job.and_then(users_gpus).or_else(granted).unwrap_or_default(),
+        ),
         _ => {
             let name = resource.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
             vec![(format!("FORTE_RESOURCE_{}", name.to_ascii_uppercase()), list(&devices, &[]))]
@@ -70,11 +97,11 @@ pub fn device_environment(share: &NodeShare, local_rank: u32) -> Vec<(String, St
 }
 
 fn gpu_variables(devices: &CpuSet, granted: &[String]) -> Vec<(String, String)> {
-    let own = [CUDA, ROCR].map(|name| (name.into(), list(devices, granted)));
+    let own = [CUDA, ROCR, LEVEL_ZERO].map(|name| (name.into(), list(devices, granted)));
     // HIP and OpenCL choose among what ROCr lets through, so an inherited list would hide those.
     let within = [HIP, "GPU_DEVICE_ORDINAL"]
         .map(|name| (name.into(), list(&(0..devices.len()).into(), &[])));
-    [own, within].concat()
+    own.into_iter().chain(within).collect()
 }
 
 fn list(devices: &CpuSet, names: &[String]) -> String {
@@ -91,7 +118,7 @@ mod tests {
         let granted = ["4", "GPU-b", "7"].map(String::from);
         let values: Vec<_> =
             gpu_variables(&(1..3).into(), &granted).into_iter().map(|v| v.1).collect();
-        assert_eq!(values, ["GPU-b,7", "GPU-b,7", "0,1", "0,1"]);
+        assert_eq!(values, ["GPU-b,7", "GPU-b,7", "GPU-b,7", "0,1", "0,1"]);
     }
 
     #[test]

@@ -52,6 +52,9 @@ fn inherit(spec: &mut JobSpec, parent: &Job) {
         spec.apps.iter_mut().for_each(|app| (app.procs, app.plan) = Default::default());
         return;
     }
+    for (&limit, &value) in &parent.spec.limits {
+        spec.limits.entry(limit).or_insert(value);
+    }
     // The parent's reader shows the child's output too.
     if spec.io == Io::default() {
         spec.io = Io { stdin: Stdin::None, ..parent.spec.io.clone() };

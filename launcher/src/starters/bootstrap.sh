@@ -61,6 +61,8 @@ install() {
 
 main() {
     version=$1 platform=$2 forte=$3 outpost=$4 shells=$5
+    # A login is sent no variables, so all that it has are the host's own.
+    export FORTE_SENT_VARIABLES="${FORTE_SENT_VARIABLES-}"
     { is_ours "$forte" && if [ "$shells" = 1 ]; then serves "$forte"; else is_wanted "$forte"; fi; } ||
         { forte=$(command -v forte) && is_wanted "$forte"; } || forte=
     while

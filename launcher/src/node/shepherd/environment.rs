@@ -1,54 +1,35 @@
 //! The variables that ranks get.
 
 use std::{
-    collections::BTreeMap,
     ffi::{CString, OsStr, OsString},
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
 use forte_statemachine::{App, JobSpec, Rank, placement::NodeShare};
 
 use super::spawn::PMI_FD;
-use crate::{node::wire::Start, pmi};
+use crate::{
+    node::wire::Start,
+    pmi,
+    resources::variables::{self, Variables},
+};
 
-/// All that a job without an environment gets, from its node.
-const BASICS: [&str; 4] = ["PATH", "HOME", "USER", "LANG"];
-
-/// These describe a host or a login on it, so the node's value replaces the submitter's.
-const HOST_SPECIFIC: [&str; 8] = [
-    "HOST",
-    "HOSTNAME",
-    "DBUS_SESSION_BUS_ADDRESS",
-    "XDG_RUNTIME_DIR",
-    "XDG_SESSION_ID",
-    "SLURMD_NODENAME",
-    "SLURM_NODEID",
-    "SLURM_TOPOLOGY_ADDR",
-];
+/// The agent's variables, which a shepherd has too.
+static NODE: LazyLock<Variables> = LazyLock::new(|| std::env::vars_os().collect());
 
 /// Set only for some jobs, so a job started from inside another must not inherit them.
 const OCCASIONAL: [&str; 3] = ["FORTE_CA", "FORTE_CHECKPOINT", "FORTE_PROGRESS"];
 
 /// Variables by name.
 #[derive(Default)]
-pub(super) struct Environment(BTreeMap<OsString, OsString>);
+pub(super) struct Environment(Variables);
 
 impl Environment {
-    /// What the user asked for, for one program.
+    /// What the user asked for one program, joined with what the node has set.
     pub fn submitted(spec: &JobSpec, app: &App) -> Self {
-        let mut environment = Self::default();
-        match &spec.env {
-            Some(submitted) => environment.extend(submitted.iter()),
-            None => {
-                environment.extend(BASICS.iter().filter_map(|it| Some((it, std::env::var_os(it)?))))
-            }
-        }
-        for name in HOST_SPECIFIC {
-            if environment.0.remove(OsStr::new(name)).is_some() {
-                environment.extend(std::env::var_os(name).map(|value| (name, value)));
-            }
-        }
+        let mut environment = Self(variables::for_job(spec, &NODE));
         environment
             .0
             .retain(|name, _| !pmi::is_stale(name) && !OCCASIONAL.iter().any(|it| name == it));
@@ -112,7 +93,7 @@ impl Environment {
         self.0.get(name.as_ref()).map(OsString::as_os_str)
     }
 
-    pub fn all(&self) -> &BTreeMap<OsString, OsString> {
+    pub fn all(&self) -> &Variables {
         &self.0
     }
 

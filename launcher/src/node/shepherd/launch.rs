@@ -14,7 +14,7 @@ use forte_statemachine::{App, CpuSet, Exit, Rank, Stdin};
 use rustix::{
     net::{AddressFamily, SocketFlags, SocketType, socketpair},
     pipe::{PipeFlags, pipe_with},
-    process::{Pid, Resource, Rlimit, getrlimit},
+    process::{Pid, Resource, getrlimit},
     pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt},
     termios::{OptionalActions, OutputModes, Winsize, tcgetattr, tcsetattr, tcsetwinsize},
 };
@@ -28,7 +28,13 @@ use super::{
     spawn::{Command, Image, PMI_FD, Spawner, Step},
     watchdog::Watchdog,
 };
-use crate::{node::wire::Start, output::Stream, pmi, resources, torch};
+use crate::{
+    node::wire::Start,
+    output::Stream,
+    pmi,
+    resources::{self, RankLimits},
+    torch,
+};
 
 /// Descriptors that a shepherd needs besides those of its ranks.
 const OWN_DESCRIPTORS: u64 = 32;
@@ -36,8 +42,6 @@ const OWN_DESCRIPTORS: u64 = 32;
 /// The parts of a run that a starting rank is connected to.
 pub(super) struct Launch<'a> {
     pub start: &'a Start,
-    /// The limit that ranks get. The shepherd has raised its own.
-    pub descriptor_limit: Rlimit,
     pub capture: &'a mut Capture,
     pub feed: &'a mut Feed,
     pub pmi: &'a mut pmi::Server,
@@ -59,15 +63,20 @@ impl Launch<'_> {
         let mut programs = BTreeMap::new();
         let mut spawner = Spawner::new(ranks.len());
         let affordable = self.check_descriptors(ranks);
+        let spec = &self.start.assignment.spec;
+        // A PyTorch job has one program, and some of its workers' variables depend on that one's.
+        let for_torch = spec.torch.as_ref().and(spec.apps.first());
+        let for_torch = for_torch.map(|app| Environment::submitted(spec, app)).unwrap_or_default();
         for &(rank, member) in ranks {
-            let own = self.environment_of(rank, member);
+            let own = self.environment_of(rank, member, &for_torch);
             // Ranks share a program unless one of them has a window or other variables.
             let windowed = self.start.assignment.spec.debug.xterm.contains(rank).then_some(rank);
             let key = (self.app_of(rank), windowed, own.names());
             let program = match programs.entry(key) {
                 btree_map::Entry::Occupied(known) => known.into_mut(),
                 btree_map::Entry::Vacant(unknown) => {
-                    let prepared = affordable.clone().and_then(|()| self.prepare(rank, &own));
+                    let prepared =
+                        affordable.clone().and_then(|()| self.prepare(rank, member, &own));
                     unknown.insert(prepared.map(Rc::new))
                 }
             };
@@ -109,15 +118,17 @@ impl Launch<'_> {
         self.start.assignment.world.app_of(rank) as usize
     }
 
-    fn environment_of(&self, rank: Rank, member: &Member) -> Environment {
+    fn environment_of(&self, rank: Rank, member: &Member, for_torch: &Environment) -> Environment {
         let mut environment = Environment::of_rank(rank, member.incarnation, &member.seat);
         let local = member.seat.ranks.position(rank).unwrap_or_default();
-        environment.extend(resources::device_environment(&member.seat, local));
+        let sole_job = self.start.home.is_none().then_some(&*self.start.assignment.spec);
+        environment.extend(resources::device_environment(&member.seat, local, sole_job));
         environment.extend(self.pmi.rank_environment(rank));
         let progress = self.watchdog.and_then(|watchdog| watchdog.progress_file(rank));
         environment.extend(progress.map(|file| ("FORTE_PROGRESS", file)));
         let assignment = &self.start.assignment;
-        if let Some(own) = torch::environment(assignment, self.master_port, rank, &member.seat) {
+        let (port, submitted) = (self.master_port, for_torch.all());
+        if let Some(own) = torch::environment(assignment, port, rank, &member.seat, submitted) {
             environment.hide_mpi();
             environment.extend(own);
         }
@@ -125,15 +136,24 @@ impl Launch<'_> {
     }
 
     /// Prepares the program of `rank`, leaving out the variables that are the rank's `own`.
-    fn prepare(&mut self, rank: Rank, own: &Environment) -> Result<Program, Refusal> {
+    fn prepare(
+        &mut self,
+        rank: Rank,
+        member: &Member,
+        own: &Environment,
+    ) -> Result<Program, Refusal> {
         let spec = &*self.start.assignment.spec;
         let app = spec.apps.get(self.app_of(rank));
         let app = app.ok_or_else(|| io::Error::other("the job has no program for this rank"))?;
         let mut environment = Environment::submitted(spec, app);
-        let home = std::env::home_dir().unwrap_or_else(|| "/".into());
-        let directory = spec.cwd.iter().chain(&app.cwd).fold(home, |base, path| base.join(&**path));
-        directory.metadata().map_err(|error| program::bad_directory(&directory, &error))?;
+        torch::check_gpus(spec, member.seat.ranks.len(), environment.all())
+            .map_err(|cause| Refusal(Exit::Refused, cause))?;
+        let (directory, moved) = program::directory(spec, app)?;
         environment.enter(&directory);
+        let RankLimits { changes: limits, shortfalls } = RankLimits::on_this_node(&spec.limits);
+        for notice in moved.into_iter().chain(shortfalls).filter(|_| member.incarnation == 0) {
+            self.capture.say(rank, &format!("on {}, {notice}", self.start.assignment.node));
+        }
 
         let find = |name: &OsStr| program::find(name, environment.get("PATH"), &directory);
         let mut arguments: Vec<OsString> = app.argv.iter().map(|it| it.to_os_string()).collect();
@@ -170,7 +190,7 @@ impl Launch<'_> {
             arguments: arguments.iter().map(c_string).collect::<io::Result<_>>()?,
             environment: environment.entries(),
             directory: c_string(&directory)?,
-            limits: vec![(Resource::Nofile, self.descriptor_limit)],
+            limits,
             umask: spec.umask.map(|mask| u32::from(mask).into()),
             own_session: self.watchdog.is_some() || debug.stacks_on_timeout,
             debuggable: debug.stop_at_start || debug.stacks_on_timeout,

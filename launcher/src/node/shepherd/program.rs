@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use forte_statemachine::Exit;
+use forte_statemachine::{App, Exit, JobSpec};
 use rustix::fs::{Access, access};
 
 use super::spawn::Step;
@@ -29,6 +29,23 @@ impl From<io::Error> for Refusal {
 impl From<rustix::io::Errno> for Refusal {
     fn from(errno: rustix::io::Errno) -> Self {
         io::Error::from(errno).into()
+    }
+}
+
+/// Where a program's ranks start, and a sentence if that is not where the job was submitted.
+pub(super) fn directory(spec: &JobSpec, app: &App) -> Result<(PathBuf, Option<String>), Refusal> {
+    let home = std::env::home_dir().unwrap_or_else(|| "/".into());
+    let wanted =
+        spec.cwd.iter().chain(&app.cwd).fold(home.clone(), |base, path| base.join(&**path));
+    // Looking at `.` in it fails in all the ways in which entering it would.
+    match wanted.join(".").metadata() {
+        Ok(_) => Ok((wanted, None)),
+        Err(error) if spec.cwd_or_home && app.cwd.is_none() && home.is_dir() => {
+            let (from, to) = (wanted.display(), home.display());
+            let notice = format!("ranks start in {to}, since they cannot enter {from}: {error}");
+            Ok((home, Some(notice)))
+        }
+        Err(error) => Err(bad_directory(&wanted, &error)),
     }
 }
 
@@ -116,7 +133,7 @@ pub(super) fn explain(step: Step, error: &io::Error, program: &Path, directory: 
     Refusal(exit, message)
 }
 
-pub(super) fn bad_directory(directory: &Path, error: &io::Error) -> Refusal {
+fn bad_directory(directory: &Path, error: &io::Error) -> Refusal {
     let directory = directory.display();
     Refusal(Exit::Refused, format!("cannot enter {directory}: {error}; choose another with --wdir"))
 }

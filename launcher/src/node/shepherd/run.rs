@@ -13,7 +13,7 @@ use std::{
 use forte_statemachine::{Abort, Directive, Exit, Rank, Report, RunId, Signal};
 use rustix::{
     event::{PollFd, PollFlags},
-    process::{Pid, Rlimit, WaitStatus},
+    process::{Pid, WaitStatus},
 };
 
 use self::leftovers::Leftovers;
@@ -40,7 +40,6 @@ use crate::{
 
 pub(super) struct Run {
     start: Box<Start>,
-    descriptor_limit: Rlimit,
     litter: Litter,
     signals: Rc<ChildSignals>,
     roster: Roster,
@@ -69,7 +68,6 @@ impl Run {
         mut start: Box<Start>,
         litter: Litter,
         signals: Rc<ChildSignals>,
-        descriptor_limit: Rlimit,
     ) -> io::Result<Self> {
         let now = Instant::now();
         let directive = std::mem::take(&mut start.directive);
@@ -79,7 +77,6 @@ impl Run {
         let outlet = Outlet::new(spool, start.spool_bytes, spec.io.attached);
         let world = assignment.world.clone();
         let mut run = Self {
-            descriptor_limit,
             roster: Roster::default(),
             capture: Capture::new(outlet, assignment.app_sizes != [1] || spec.parent.is_some())?,
             feed: Feed::default(),
@@ -253,7 +250,6 @@ impl Run {
         let Some(pmi) = self.pmi.as_mut().filter(|_| wanted) else { return };
         let mut launch = Launch {
             start: &self.start,
-            descriptor_limit: self.descriptor_limit,
             capture: &mut self.capture,
             feed: &mut self.feed,
             pmi,

@@ -71,7 +71,9 @@ fn child_of(parent: &JobSpec, spawn: Spawn) -> Result<JobSpec, InfoError> {
         apps,
         plan,
         env: parent.env.clone(),
+        user_variables: parent.user_variables.clone(),
         cwd: parent.cwd.clone(),
+        cwd_or_home: parent.cwd_or_home,
         ending: Ending { timeout: None, hold_timeout: None, ..parent.ending.clone() },
         io: Io { stdin: Stdin::None, output_filename: None, ..parent.io.clone() },
         mpi_keys: spawn.keys,
@@ -123,13 +125,16 @@ fn app(
         policy.set_bind_to(&bind_to)?;
     }
 
+    let own_cwd = spawner.and_then(|app| app.cwd.clone());
+    let cwd = info.get("wdir").map(resolve).map(PathBuf::into).or(own_cwd);
     let inherited = spawner.iter().flat_map(|app| &app.env).flat_map(|env| env.iter());
     let inherited = inherited.map(|(name, value)| (name.into(), value.into()));
     Ok(App {
         argv,
         procs: Some(procs),
         env: Some(inherited.chain(env).collect()),
-        cwd: info.get("wdir").map(resolve).map(PathBuf::into).or(home.cloned()),
+        // Open MPI names the current directory unasked, and another node may lack that.
+        cwd: cwd.filter(|cwd| Some(cwd) != parent.cwd.as_ref()),
         prefix: info.get("ompi_prefix").or(spawner.and_then(|app| app.prefix.as_ref())).cloned(),
         plan: AppPlan { hosts, policy: (policy != Policy::default()).then(|| policy.into()) },
         ..App::default()
