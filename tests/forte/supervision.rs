@@ -128,12 +128,15 @@ for _ in range(8): os.wait()";
 }
 
 #[test]
-fn an_orphan_that_leads_its_own_group_counts_towards_its_ranks_memory() {
+fn an_orphan_that_leads_its_own_group_or_session_counts_towards_its_ranks_memory() {
     everywhere(|site| {
         // The pause lets it be orphaned before it grows.
         let hog = "sleep 0.2; dd if=/dev/zero bs=64M count=1 | sleep 600";
-        let rank = format!("(timeout 600 sh -c '{hog}' &); sleep 600");
-        site.spread(1, "--memory-limit 32M", &rank).finish().exits(137).says("the limit is 32 MiB");
+        for leader in ["timeout 600", "setsid"] {
+            let rank = format!("({leader} sh -c '{hog}' &); sleep 600");
+            let done = site.spread(1, "--memory-limit 32M", &rank).finish();
+            done.exits(137).says("the limit is 32 MiB");
+        }
     });
 }
 

@@ -254,6 +254,14 @@ fn a_rank_that_fails_alone_or_is_cancelled_takes_only_its_own_daemons_along() {
 }
 
 #[test]
+fn a_job_that_succeeds_without_its_cancelled_ranks_names_them() {
+    everywhere(|site| {
+        let script = "[ $FORTE_RANK = 1 ] && exec sleep 600; forte cancel 1 --rank 1 >&2";
+        site.spread(2, "", script).finish().ok().says("sent SIGTERM to cancelled rank 1\n");
+    });
+}
+
+#[test]
 fn a_timeout_names_a_crowd_in_one_short_line_of_plain_text() {
     let site = Site::standalone();
     let script = "for n in $(seq 200); do setsid sleep 606 & done; \

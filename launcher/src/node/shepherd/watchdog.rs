@@ -4,7 +4,7 @@
 //! time too, so a rank may touch the file in `FORTE_PROGRESS`; from then on CPU time is ignored.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::DirBuilder,
     io,
     os::unix::fs::DirBuilderExt,
@@ -15,7 +15,7 @@ use std::{
 use forte_statemachine::{Exit, Rank, Recovery, Span};
 use rustix::process::Pid;
 
-use super::{capture::Capture, memory::Gauge};
+use super::{capture::Capture, inspect, memory::Gauge};
 use crate::node::{
     litter::Litter,
     tree::{self, Process},
@@ -68,14 +68,21 @@ impl Watchdog {
         excused: bool,
         now: Instant,
     ) -> Vec<(Rank, Exit, String)> {
-        let mut processes = by_rank();
+        let (mut processes, running) = (by_rank(), Vec::from_iter(running));
+        let mut daemons = match self.memory_limit {
+            Some(_) => daemons_by_rank(&processes, &running),
+            None => BTreeMap::new(),
+        };
         let mut gauges = std::mem::take(&mut self.gauges);
         let before = std::mem::take(&mut self.signs);
         let mut verdicts = Vec::new();
         for (rank, pid) in running {
             let processes = processes.remove(&pid.as_raw_pid()).unwrap_or_default();
             let mut gauge = gauges.remove(&pid.as_raw_pid()).unwrap_or_default();
-            let excess = self.memory_limit.and_then(|limit| gauge.over(limit, &processes));
+            // A daemon's memory is the rank's, but its CPU time is no sign of the rank's progress.
+            let mut with_daemons = daemons.remove(&rank).unwrap_or_default();
+            with_daemons.extend(&processes);
+            let excess = self.memory_limit.and_then(|limit| gauge.over(limit, &with_daemons));
             self.gauges.insert(pid.as_raw_pid(), gauge);
             if let Some((bytes, limit)) = excess.zip(self.memory_limit) {
                 let detail =
@@ -101,6 +108,21 @@ impl Watchdog {
         verdicts.sort_by_key(|(since, _)| *since);
         verdicts.into_iter().map(|(_, verdict)| verdict).collect()
     }
+}
+
+/// The processes that have left their rank's session and lost their parent.
+fn daemons_by_rank(
+    sessions: &BTreeMap<i32, Vec<Process>>,
+    running: &[(Rank, Pid)],
+) -> BTreeMap<Rank, Vec<Process>> {
+    let leaders = BTreeSet::from_iter(running.iter().map(|(_, pid)| pid.as_raw_pid()));
+    let mut daemons = BTreeMap::<_, Vec<_>>::new();
+    for (_, processes) in sessions.iter().filter(|(session, _)| !leaders.contains(session)) {
+        if let Some((rank, _)) = processes.iter().find_map(|it| inspect::origin(it.pid)) {
+            daemons.entry(rank).or_default().extend(processes);
+        }
+    }
+    daemons
 }
 
 /// Each rank's processes, by its process id. That is also its session, which orphans stay in,

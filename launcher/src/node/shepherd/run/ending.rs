@@ -2,18 +2,29 @@
 
 use std::time::{Duration, Instant};
 
-use forte_statemachine::{Exit, Rank, Signal};
+use forte_statemachine::{Exit, JobSpec, Rank, RankSet, Signal};
 
 use super::{Run, Stacks, State};
-use crate::node::{shepherd::alarm, tree};
+use crate::{
+    node::{shepherd::alarm, tree},
+    protocol::Assignment,
+};
 
 /// A machine's sleep stops timers but not a lease, so look at least this often.
 const LEASE_CHECK: Duration = Duration::from_secs(1);
+
+/// "ranks 2,5-7", by the numbers that users know if the job is one node's part of a larger one.
+pub(super) fn name_ranks(ranks: &RankSet, spec: &JobSpec) -> String {
+    let offset = spec.torch.as_ref().and_then(|it| it.part).map_or(0, |it| it.rank_offset);
+    let ranks: RankSet = ranks.iter().map(|it| Rank(it.0.saturating_add(offset))).collect();
+    format!("rank{} {ranks}", if ranks.len() == 1 { "" } else { "s" })
+}
 
 impl Run {
     pub(super) fn stop_as_directed(&mut self, now: Instant) {
         let (spec, directive) = (self.start.assignment.spec.clone(), &self.start.directive);
         let (stop, cancelled) = (directive.stop, directive.cancelled.clone());
+        self.name_cancelled(&cancelled);
         self.stop_ranks(|rank| cancelled.contains(rank), spec.ending.signal, now);
 
         if let Some(stop) = stop {
@@ -37,6 +48,17 @@ impl Run {
                 member.signalled = Some(Signal::KILL);
                 tree::signal_group(pid, libc::SIGKILL);
             }
+        }
+    }
+
+    /// Cancelled ranks leave no trace in the job's status, so their end is told in its output.
+    fn name_cancelled(&mut self, cancelled: &RankSet) {
+        let is_new = |rank: &Rank| cancelled.contains(*rank) && !self.roster.members[rank].stopped;
+        let ranks: RankSet = self.roster.running().map(|(rank, _)| rank).filter(is_new).collect();
+        if let Some(first) = ranks.first() {
+            let Assignment { node, spec, .. } = &self.start.assignment;
+            let (signal, who) = (spec.ending.signal, name_ranks(&ranks, spec));
+            self.capture.say(first, &format!("on {node}, sent {signal} to cancelled {who}"));
         }
     }
 

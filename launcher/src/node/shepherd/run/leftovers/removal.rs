@@ -10,7 +10,10 @@ use std::{
 };
 
 use forte_statemachine::{JobSpec, Rank, RankSet, Signal};
-use rustix::process::Pid;
+use rustix::{
+    io::Errno,
+    process::{Pid, test_kill_process},
+};
 
 use super::LAST_CHANCE;
 use crate::node::{
@@ -19,6 +22,7 @@ use crate::node::{
         feed::Feed,
         inspect::{self, Channels},
         roster::Roster,
+        run::ending::name_ranks,
     },
     tree::{self, Process},
 };
@@ -52,9 +56,7 @@ pub(super) enum Reason {
 
 impl Reason {
     fn explain(self, ranks: &RankSet, spec: &JobSpec) -> String {
-        let offset = spec.torch.as_ref().and_then(|it| it.part).map_or(0, |it| it.rank_offset);
-        let ranks: RankSet = ranks.iter().map(|it| Rank(it.0.saturating_add(offset))).collect();
-        let who = format!("rank{} {ranks}", if ranks.len() == 1 { "" } else { "s" });
+        let who = name_ranks(ranks, spec);
         match self {
             Self::RankFailed => format!("what failed {who} left running"),
             Self::RankCancelled => format!("what cancelled {who} left running"),
@@ -277,8 +279,14 @@ impl Round {
         }
         for ((reason, _), Recipients { signal, ranks, processes }) in &self.signals {
             let why = reason.explain(ranks, spec);
-            let remark = |names| (ranks.first(), format!("sent {signal} to {why}: {names}"));
-            remarks.extend(inspect::describe(processes).map(remark));
+            let (refused, sent): (Vec<_>, Vec<_>) =
+                processes.iter().partition(|it| test_kill_process(it.pid) == Err(Errno::PERM));
+            let sent =
+                inspect::describe(sent).map(|names| format!("sent {signal} to {why}: {names}"));
+            let refused = inspect::describe(refused).map(|names| {
+                format!("cannot send {signal} to {why}: {names}; it runs on as another user")
+            });
+            remarks.extend(sent.into_iter().chain(refused).map(|text| (ranks.first(), text)));
         }
         for Recipients { signal, processes, .. } in self.signals.values() {
             for process in processes {
