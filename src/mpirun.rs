@@ -69,6 +69,15 @@ pub struct ClientOptions {
     pub replicated: Option<PathBuf>,
     pub start: StartOptions,
     pub preload: Wanted,
+    /// What was counted on this machine to size the job. Every node must have as many.
+    pub counted_here: Option<(Counted, u32)>,
+}
+
+/// What torchrun can start one worker for.
+#[derive(Clone, Copy, Debug)]
+pub enum Counted {
+    Gpus,
+    Cpus,
 }
 
 /// What to say about a job once it is mapped.
@@ -100,6 +109,17 @@ impl CommandLine {
 
     /// The job. This reads the environment and the files that are named, and starts nothing.
     pub fn invocation(&self, flavor: Flavor) -> Result<Invocation, UsageError> {
-        Draft::read(flavor, &self.0, std::env::vars_os().collect())?.finish()
+        self.draft(flavor)?.finish()
+    }
+
+    /// The same job on this machine, whatever hosts or cluster the environment names.
+    pub fn invocation_here(&self, flavor: Flavor) -> Result<Invocation, UsageError> {
+        let mut draft = self.draft(flavor)?;
+        draft.hosts.only_here = true;
+        draft.finish()
+    }
+
+    fn draft(&self, flavor: Flavor) -> Result<Draft, UsageError> {
+        Draft::read(flavor, &self.0, std::env::vars_os().collect())
     }
 }

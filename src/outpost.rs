@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     cluster::{Order, Steward},
     command::block_on,
+    daemon::stop_signal,
     error::{Error, Result},
     hosts::narrate,
     run::{AgentOrder, be_agent},
@@ -41,6 +42,8 @@ fn serve() -> Result<ExitCode> {
     block_on(async {
         let observer: Observer = Arc::new(narrate);
         let mut post = Post::open(&observer).await?;
+        // The step, and a cluster in it, must outlast the signals that Slurm sends it for ranks.
+        drop(post.is_scheduled.then(stop_signal).transpose()?);
         let (mut steward, mut held) = (Steward::default(), Vec::new());
         loop {
             match post.next().await {

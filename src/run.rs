@@ -9,6 +9,7 @@ mod away;
 mod display;
 mod input;
 mod map;
+mod node_checks;
 mod preload;
 mod replicated;
 mod standalone;

@@ -14,13 +14,11 @@ mod rendezvous;
 use std::process::ExitCode;
 
 use forte_launcher::resources;
-use forte_statemachine::{
-    NodeName, TorchPart,
-    placement::{DeclaredNode, Host, MAX_RANKS},
-};
+use forte_statemachine::{NodeName, TorchPart, placement::MAX_RANKS};
 
 pub use self::{error::TorchrunError, options::Torchrun};
 use self::{
+    job::Where,
     options::{Backend, Nodes, Workers},
     rendezvous::Seating,
 };
@@ -92,8 +90,21 @@ impl Torchrun {
                 "Forte finds rank 0's address itself; choose a network with --interface",
             ),
         ])?;
-        let mut invocation = self.invocation(context, workers, (!every_host).then_some(max))?;
-        let Invocation { spec, nodes, .. } = &mut invocation;
+        // A cluster, an allocation or a hostfile that only the environment names moves nothing.
+        let is_sent_away = context.cluster.is_some()
+            || self.passed.first_of(&["host", "hostfile"]).is_some()
+            || self.passed.first_of(&["detach"]).is_some()
+                && self.passed.first_of(&["replicated"]).is_none();
+        let place = match every_host {
+            true => Where::EveryHost,
+            false if several || is_sent_away => Where::Nodes(max),
+            false => Where::Here,
+        };
+        let mut invocation = self.invocation(context, workers, place)?;
+        let Invocation { spec, nodes, client, needs_hardware } = &mut invocation;
+        if let Some(counted) = self.counted().filter(|_| nodes.len() > 1) {
+            (client.counted_here, *needs_hardware) = (Some((counted, workers)), true);
+        }
         if (1..max as usize).contains(&nodes.len()) {
             return Err(TorchrunError::TooFewHosts { wanted: max, known: nodes.len() }.into());
         }
@@ -132,10 +143,7 @@ impl Torchrun {
             ),
             (nodes.saturating_mul(workers) > MAX_RANKS, "--nnodes", "that is too many workers"),
         ])?;
-        let mut invocation = self.invocation(context, workers, Some(1))?;
-        invocation.nodes =
-            vec![DeclaredNode { elastic: true, ..Host::new(resources::host_name(), None).into() }];
-        invocation.spec.plan.hosts.clear();
+        let mut invocation = self.invocation(context, workers, Where::Here)?;
 
         let mut torch = self.torch();
         if nodes == 1 {

@@ -119,6 +119,28 @@ fn choose(hosts: &[&DeclaredNode], options: &Options) -> Result<&'static dyn Sta
     })
 }
 
+/// Parts `hosts` into those that need no starter, and the rest.
+///
+/// The first are this host, unless it is to run in one Slurm step with the others.
+pub fn here_and_away<'a>(
+    hosts: impl IntoIterator<Item = &'a DeclaredNode>,
+    options: &Options,
+) -> (Vec<&'a DeclaredNode>, Vec<&'a DeclaredNode>) {
+    let all = Vec::from_iter(hosts);
+    let (here, away): (Vec<_>, Vec<_>) =
+        all.iter().partition(|node| is_this_host(node.host.name.as_str()));
+    let slurm = slurm::Slurm;
+    let is_asked_for = match &options.starter {
+        Some(name) => name.eq_ignore_ascii_case(slurm.name()),
+        None => options.ssh_command.is_none(),
+    };
+    let joins_step = !here.is_empty()
+        && is_asked_for
+        && slurm.usable(&all, options).is_ok()
+        && (options.starter.is_some() || slurm::wants_this_host(&all));
+    if joins_step { (Vec::new(), all) } else { (here, away) }
+}
+
 /// What the starts of one launch share.
 struct Launch {
     options: Options,
@@ -149,9 +171,13 @@ impl<'a> Expedition<'a> {
         options: &Options,
         observer: Observer,
     ) -> Result<Self, ChoiceError> {
-        let (here, away): (Vec<_>, Vec<_>) =
-            hosts.into_iter().partition(|node| is_this_host(node.host.name.as_str()));
-        let starter = if away.is_empty() { &local::Local } else { choose(&away, options)? };
+        let (here, away) = here_and_away(hosts, options);
+        let starter: &dyn Starter = match away.iter().any(|it| is_this_host(it.host.name.as_str()))
+        {
+            true => &slurm::Slurm,
+            false if away.is_empty() => &local::Local,
+            false => choose(&away, options)?,
+        };
         let launch = Launch { options: options.clone(), observer, switchboard: OnceCell::new() };
         Ok(Self { here, away, starter, launch })
     }

@@ -135,6 +135,7 @@ impl Draft {
         let client = &self.client;
         let on_cluster = client.replicated.is_none()
             && client.topology.is_none()
+            && !self.hosts.only_here
             && (client.context.cluster_dir().is_some() || self.spec.beside);
         let conflicts = [
             (client.topology.is_some() && !client.dry_run, "--topology is for a --dry-run only"),

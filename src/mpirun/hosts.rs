@@ -24,12 +24,18 @@ pub struct Options {
     pub added: Vec<DeclaredNode>,
     pub default_file: Option<PathBuf>,
     pub no_local: bool,
+    /// Run on this machine, whatever allocation, hostfile or cluster the environment names.
+    pub only_here: bool,
     pub resources: BTreeMap<String, u32>,
 }
 
 /// Fills in the host lists of the job and its programs, and gives the nodes to start.
 pub fn resolve(draft: &mut Draft, on_cluster: bool) -> Result<Vec<DeclaredNode>, UsageError> {
     let Draft { hosts: options, programs, spec, .. } = draft;
+    if options.only_here {
+        let host = Host::new(resources::host_name(), None);
+        return Ok(vec![DeclaredNode { elastic: true, ..host.into() }]);
+    }
     let plan = &mut spec.plan;
     let allocation = if on_cluster { None } else { Allocation::current()? };
     let is_hydra = follow_hydra(options, programs);
@@ -46,6 +52,14 @@ pub fn resolve(draft: &mut Draft, on_cluster: bool) -> Result<Vec<DeclaredNode>,
     }
     if job.is_empty() && !on_cluster {
         job = match &allocation {
+            Some(Allocation { is_partial: true, .. })
+                if programs.iter().any(|program| program.app.procs.is_none()) =>
+            {
+                return Err(UsageError::Conflict(
+                    "Forte can use only the first part of a heterogeneous Slurm job; \
+                     give -n or --host to run in that part",
+                ));
+            }
             Some(allocation) => allocation.nodes.clone(),
             None => default_hosts(options, plan)?,
         };
@@ -63,9 +77,10 @@ pub fn resolve(draft: &mut Draft, on_cluster: bool) -> Result<Vec<DeclaredNode>,
     let mut local = resources::host_name().into();
     if !on_cluster {
         let granted = allocation.iter().flat_map(|allocation| &allocation.nodes);
-        let mut names = granted.chain(&job).map(|node| &node.host.name);
+        let granted = BTreeSet::from_iter(granted.map(|node| node.host.name.clone()));
+        let mut names = granted.iter().chain(job.iter().map(|node| &node.host.name));
         local = names.find(|name| resources::is_this_host(name.as_str())).cloned().unwrap_or(local);
-        own.iter_mut().chain([&mut job]).for_each(|hosts| call_this_host(&local, hosts));
+        own.iter_mut().chain([&mut job]).for_each(|hosts| call_this_host(&local, &granted, hosts));
         nodes = match allocation {
             Some(allocation) => {
                 within(allocation, own.iter().flatten().chain(&job), &options.added)?
@@ -148,9 +163,11 @@ fn default_hosts(options: &Options, plan: &Plan) -> Result<Vec<DeclaredNode>, Us
     Ok(hosts)
 }
 
-/// Gives this host one name, so that its slots and cores are not counted twice.
-fn call_this_host(name: &NodeName, hosts: &mut [DeclaredNode]) {
-    for node in hosts.iter_mut().filter(|node| resources::is_this_host(node.host.name.as_str())) {
+/// Gives this host one name, so that its slots and cores are not counted twice. A scheduler
+/// may run several nodes on one machine, so those that it `granted` keep their names.
+fn call_this_host(name: &NodeName, granted: &BTreeSet<NodeName>, hosts: &mut [DeclaredNode]) {
+    let is_alias = |own: &NodeName| resources::is_this_host(own.as_str()) && !granted.contains(own);
+    for node in hosts.iter_mut().filter(|node| is_alias(&node.host.name)) {
         node.aliases.push(std::mem::replace(&mut node.host.name, name.clone()));
     }
 }
@@ -161,14 +178,15 @@ fn within<'a>(
     named: impl Iterator<Item = &'a DeclaredNode>,
     added: &[DeclaredNode],
 ) -> Result<Vec<DeclaredNode>, UsageError> {
-    let all = hostfile::merge(allocation.nodes.iter().chain(added).cloned());
+    let of_job = || allocation.nodes.iter().chain(&allocation.outside_step);
+    let all = hostfile::merge(of_job().chain(added).cloned());
     let granted: BTreeMap<_, _> =
         all.iter().map(|node| (&node.host.name, node.host.slots)).collect();
     let mut nodes = hostfile::merge(named.cloned());
     for Host { name, slots, .. } in nodes.iter_mut().map(|node| &mut node.host) {
         *slots = *granted.get(name).ok_or_else(|| UsageError::NotAllocated {
             host: name.clone(),
-            allocated: hostlist::compress(allocation.nodes.iter().map(|node| &node.host.name)),
+            allocated: hostlist::compress(of_job().map(|node| &node.host.name)),
         })?;
     }
     Ok(nodes)

@@ -56,6 +56,7 @@ impl Away {
     /// Starts an agent on each of `nodes`, and links it to `runtime`.
     pub async fn start(
         nodes: &[&DeclaredNode],
+        options: &Options,
         invocation: &Invocation,
         runtime: &Runtime,
         token: &Token,
@@ -72,30 +73,36 @@ impl Away {
         if nodes.is_empty() {
             return Ok(away);
         }
-        let options = client.start.or(Options::default());
-        let api = serve_api(&options, runtime, token)?;
+        let api = serve_api(options, runtime, token)?;
         let patience = spec.ending.startup_timeout.map_or(Duration::MAX, Into::into);
         let mut outposts = Vec::new();
         let keep =
             |outcome: Result<Outpost, Failure>| Ok(outcome.map(|outpost| outposts.push(outpost))?);
-        client.start.reach(nodes, &options, patience, keep).await?;
+        client.start.reach(nodes, options, patience, keep).await?;
         client.timing.note(format_args!("reaching {} other host(s)", nodes.len()));
 
         let mut nodes = nodes.to_vec();
         nodes.sort_by_key(|node| &node.host.name);
         outposts.sort_by(|a, b| a.host.cmp(&b.host));
-        let orders = outposts.iter_mut().zip(nodes).map(async |(outpost, node)| {
+        let order = async |(outpost, node): (&mut Outpost, &DeclaredNode), address| {
             let order = AgentOrder {
                 node: node.clone(),
+                address,
                 needs_hardware: invocation.needs_hardware,
                 api: api.clone(),
                 shelf: client.preload.any().then(|| Shelf::of(token)),
             };
             outpost.ask::<Option<Endpoint>>(&Errand::Agent(order.into())).await
-        });
-        let seen_at = try_join_all(orders).await?.into_iter().flatten();
+        };
+        // Only the other hosts can tell this one's address, which an agent here needs too.
+        let (here, others): (Vec<_>, Vec<_>) = (outposts.iter_mut().zip(nodes))
+            .partition(|(outpost, _)| outpost.greeting.is_from_this_machine());
+        let seen_at = try_join_all(others.into_iter().map(|it| order(it, None))).await?;
+        let seen_at = seen_at.into_iter().flatten();
         let mut seen_at = seen_at.filter_map(|endpoint| endpoint.host().parse::<IpAddr>().ok());
         away.address = seen_at.find(|it| !it.is_loopback()).unwrap_or(away.address);
+        let address = Some(away.address).filter(|it| !it.is_loopback());
+        try_join_all(here.into_iter().map(|it| order(it, address))).await?;
 
         for outpost in outposts {
             let (ours, theirs) = Link::pair();

@@ -12,7 +12,7 @@ use forte_launcher::{
     output::{self, Batch, Query},
     preload::Shelf,
     protocol::Link,
-    resources,
+    resources, starters,
 };
 use forte_registry::{
     Registry,
@@ -22,7 +22,7 @@ use forte_statemachine::{Command, JobId, JobSpec};
 use futures_util::{Stream, TryStreamExt, future::join_all};
 use tokio::net::TcpListener;
 
-use super::away::Away;
+use super::{away::Away, node_checks};
 use crate::{
     command::block_on,
     error::{Error, Result, say},
@@ -37,8 +37,8 @@ struct Standalone {
 }
 
 pub fn run(invocation: &Invocation) -> Result<ExitCode> {
-    let (here, elsewhere): (Vec<_>, Vec<_>) =
-        invocation.nodes.iter().partition(|node| resources::is_this_host(node.host.name.as_str()));
+    let options = invocation.client.start.or(Default::default());
+    let (here, elsewhere) = starters::here_and_away(&invocation.nodes, &options);
     let mut nodes = Vec::new();
     for declared in here {
         // Forked first, while this process is small and has one thread.
@@ -52,7 +52,7 @@ pub fn run(invocation: &Invocation) -> Result<ExitCode> {
         let (host, endpoint) = Standalone::start(&invocation.spec, &token).await?;
         let mut away = tokio::select! {
             biased;
-            away = Away::start(&elsewhere, invocation, &host.runtime, &token) => away?,
+            away = Away::start(&elsewhere, &options, invocation, &host.runtime, &token) => away?,
             signal = signals.ending() => return Ok(signal.exit_code().into()),
         };
         let mut agents = Vec::new();
@@ -73,9 +73,12 @@ pub fn run(invocation: &Invocation) -> Result<ExitCode> {
             failure = away.lost() => return Err(failure.into()),
             signal = signals.ending() => return Ok(signal.exit_code().into()),
         }
+        let checked = host.runtime.view(|state| {
+            node_checks::check(invocation, state.nodes().map(|node| &node.agent.spec))
+        });
         let status = tokio::select! {
             biased;
-            status = super::see_through(&host, invocation, signals) => status,
+            status = async { checked?; super::see_through(&host, invocation, signals).await } => status,
             never = away.tell_of_losses() => match never {},
         };
         let succeeded = matches!(status, Ok(ExitCode::SUCCESS));

@@ -1,5 +1,7 @@
 //! Why a PyTorch job is refused, or its nodes do not meet.
 
+use forte_statemachine::NodeName;
+
 use crate::error::{OWN_FAILURE, TIMED_OUT, USAGE};
 
 #[derive(Debug, thiserror::Error)]
@@ -11,6 +13,11 @@ pub enum TorchrunError {
          --cluster, or type the command on every node with --node-rank and --master-addr"
     )]
     TooFewHosts { wanted: u32, known: usize },
+    #[error(
+        "--nproc-per-node counted {here} {what} on this machine, but {node} has {there}; give a \
+         number, or type the command on every node"
+    )]
+    UnlikeNode { node: NodeName, what: &'static str, there: u32, here: u32 },
     #[error(
         "--{option} is for a command that is typed once, and {sign} for one that is typed on \
          every node; leave out one of them"
@@ -51,6 +58,7 @@ impl TorchrunError {
             Self::Record(_) | Self::Key(_) => ("internal", OWN_FAILURE),
             Self::Refused { .. }
             | Self::TooFewHosts { .. }
+            | Self::UnlikeNode { .. }
             | Self::TypedOnEveryNode { .. }
             | Self::OtherTerms(_) => ("bad-usage", USAGE),
         }

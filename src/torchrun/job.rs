@@ -18,12 +18,25 @@ use super::{
 use crate::{
     context::Context,
     error::{Result, say},
-    mpirun::{CommandLine, Flavor, Invocation},
+    mpirun::{CommandLine, Counted, Flavor, Invocation},
     run,
 };
 
 const RUN_PATH: &str =
     "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')";
+
+/// Where one command's workers run.
+#[derive(Clone, Copy)]
+pub(super) enum Where {
+    Here,
+    /// On so many nodes of the listed hosts, the allocation or the cluster.
+    Nodes(u32),
+    EveryHost,
+}
+
+fn gpus() -> Option<u32> {
+    resources::this_machine(resources::host_name().into(), true).resources.get(GPU).copied()
+}
 
 impl Torchrun {
     /// Where the command line has rank 0 listen. As in torchrun, only the static backend asks.
@@ -48,8 +61,6 @@ impl Torchrun {
     }
 
     pub(super) fn workers(&self) -> Result<u32> {
-        let machine = || resources::this_machine(resources::host_name().into(), true);
-        let gpus = || machine().resources.get(GPU).copied();
         let cpus = || std::thread::available_parallelism().map_or(1, |count| count.get() as u32);
         let workers = match self.nproc_per_node {
             Workers::Count(count) => count,
@@ -69,12 +80,22 @@ impl Torchrun {
         Ok(workers)
     }
 
-    /// What `forte run` makes of the same job, on so many nodes or else on every listed host.
+    /// What [`workers`](Self::workers) counts, unless it is given a number.
+    pub(super) fn counted(&self) -> Option<Counted> {
+        match self.nproc_per_node {
+            Workers::Count(_) => None,
+            Workers::Auto if gpus().is_none() => Some(Counted::Cpus),
+            Workers::Cpu => Some(Counted::Cpus),
+            Workers::Gpu | Workers::Auto => Some(Counted::Gpus),
+        }
+    }
+
+    /// What `forte run` makes of the same job.
     pub(super) fn invocation(
         &self,
         context: &Context,
         workers: u32,
-        nodes: Option<u32>,
+        place: Where,
     ) -> Result<Invocation> {
         let grace = (self.shutdown_timeout.map(|seconds| seconds.to_string()))
             .or_else(|| std::env::var("TORCH_ELASTIC_SHUTDOWN_TIMEOUT").ok());
@@ -83,6 +104,11 @@ impl Torchrun {
         set("--bind-to", "none".into());
         set("--grace", grace.as_deref().unwrap_or("30").into());
         set("--npernode", workers.to_string().into());
+        let nodes = match place {
+            Where::Here => Some(1),
+            Where::Nodes(count) => Some(count),
+            Where::EveryHost => None,
+        };
         if let Some(nodes) = nodes {
             set("-n", (u64::from(nodes) * u64::from(workers)).to_string().into());
         }
@@ -92,7 +118,11 @@ impl Torchrun {
         args.extend(self.passed.words());
         // The script's arguments go round that parser, to which a colon means something.
         args.push("script".into());
-        let mut invocation = CommandLine::split(&args)?.invocation(Flavor::Run)?;
+        let line = CommandLine::split(&args)?;
+        let mut invocation = match place {
+            Where::Here => line.invocation_here(Flavor::Run)?,
+            Where::Nodes(_) | Where::EveryHost => line.invocation(Flavor::Run)?,
+        };
         let argv: Vec<_> = self.argv()?.into_iter().map(Into::into).collect();
         invocation.spec.apps.iter_mut().for_each(|app| app.argv.clone_from(&argv));
         invocation.client.context.json = context.json;

@@ -3,6 +3,7 @@
 
 mod clusters;
 mod preload;
+mod settings;
 mod slurm;
 mod ssh;
 

@@ -11,7 +11,8 @@ const PLACE: &str =
     "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK/$GROUP_WORLD_SIZE";
 
 fn torchrun(site: &Site, options: &str, script: &str) -> Command {
-    let mut command = site.forte(&format!("torchrun {options} --no-python sh -c"));
+    let cluster = if site.is_cluster() { "--cluster cluster" } else { "" };
+    let mut command = site.forte(&format!("torchrun {cluster} {options} --no-python sh -c"));
     command.arg(script).env_remove("OMP_NUM_THREADS");
     command
 }
@@ -147,6 +148,28 @@ fn nodes_share_a_port_and_a_restart_count_and_keep_their_ranks() {
         let masters = site.read(&format!("master.{attempt}"));
         assert_eq!(BTreeSet::from_iter(masters.lines()).len(), 1, "{masters}");
     }
+}
+
+#[test]
+fn on_one_node_it_runs_where_it_was_typed_whatever_the_environment_names() {
+    let site = Site::cluster(1, 1);
+    site.write("hosts", "127.0.0.2\n");
+    let node = |options: &str, variable: Option<(&str, &str)>| {
+        let line =
+            format!("torchrun {options} --ssh-command false --no-python printenv FORTE_NODE");
+        let mut command = site.forte(&line);
+        if let Some((name, value)) = variable {
+            command.env_remove("FORTE_CLUSTER").env(name, value);
+        }
+        command.finish().ok().stdout
+    };
+    let here = site.command("uname").arg("-n").finish().ok().stdout;
+    assert_eq!(node("--nnodes 1", None), here);
+    assert_eq!(node("--standalone", Some(("HYDRA_HOST_FILE", "hosts"))), here);
+    assert_eq!(node("", Some(("FORTE_HOSTFILE", "missing"))), here);
+    assert_eq!(node("", Some(("SLURM_JOB_NODELIST", "n[1-2]"))), here);
+    assert_eq!(node("--cluster cluster", None), "node1\n");
+    assert_eq!(node("--detach", None), "2\n");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The nodes that a batch scheduler granted to the job that this process is in.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use forte_statemachine::placement::{
     DeclaredNode, Host, InputError, hostfile,
@@ -9,11 +9,18 @@ use forte_statemachine::placement::{
 
 use super::{ResourceError, read_hostfile, read_text};
 
+/// From here up, Slurm's step ids mean a batch script, an interactive shell and the like.
+const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
+
 /// A grant from Slurm, PBS, LSF or Grid Engine.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Allocation {
-    /// Its nodes, each once, in the scheduler's order.
+    /// Its nodes, each once, in the scheduler's order. Inside a Slurm step they are the step's.
     pub nodes: Vec<DeclaredNode>,
+    /// The job's other nodes. They have no slots, and are used only if they are named.
+    pub outside_step: Vec<DeclaredNode>,
+    /// Whether it is only the first part of a heterogeneous Slurm job.
+    pub is_partial: bool,
 }
 
 /// A variable's name and value.
@@ -29,9 +36,28 @@ impl Allocation {
         let first = |names: &[&'static str]| -> Option<Variable> {
             names.iter().find_map(|&name| Some((name, get(name).filter(|set| !set.is_empty())?)))
         };
+        let (mut outside_step, mut is_partial) = (Vec::new(), false);
         let entries = if let Some(list) = first(&["SLURM_JOB_NODELIST", "SLURM_NODELIST"]) {
             let counts = first(&["SLURM_TASKS_PER_NODE", "SLURM_JOB_CPUS_PER_NODE"]);
-            slurm(list, counts)?
+            // In a step the counts are the step's, unless srun was told to preserve the job's.
+            let of_step = first(&["SLURM_STEP_TASKS_PER_NODE"]).map(|(_, counts)| counts);
+            let counts_step = of_step.is_none() || of_step == get("SLURM_TASKS_PER_NODE");
+            let is_numbered = |id: String| id.parse().is_ok_and(|id: u32| id < FIRST_SPECIAL_STEP);
+            let is_in_step = counts_step && get("SLURM_STEP_ID").is_some_and(is_numbered);
+            match first(&["SLURM_STEP_NODELIST"]).filter(|_| is_in_step) {
+                Some(step) => {
+                    let nodes = slurm(step, first(&["SLURM_TASKS_PER_NODE"]))?;
+                    let inside = BTreeSet::from_iter(nodes.iter().map(|node| &node.host.name));
+                    let all = hostlist::expand(&list.1).map_err(blame(list.0))?.into_iter();
+                    let others = all.filter(|name| !inside.contains(name));
+                    outside_step.extend(others.map(|name| Host::new(name, Some(0)).into()));
+                    nodes
+                }
+                None => {
+                    is_partial = get("SLURM_HET_SIZE").is_some_and(|size| size != "1");
+                    slurm(list, counts)?
+                }
+            }
         } else if let Some((_, path)) = first(&["PBS_NODEFILE"]) {
             line_per_slot(&path)?
         } else if let Some((variable, pairs)) = first(&["LSB_MCPU_HOSTS"]) {
@@ -47,7 +73,7 @@ impl Allocation {
         } else {
             return Ok(None);
         };
-        Ok(Some(Self { nodes: hostfile::merge(entries) }))
+        Ok(Some(Self { nodes: hostfile::merge(entries), outside_step, is_partial }))
     }
 }
 
@@ -111,7 +137,7 @@ mod tests {
 
     fn granted(variables: &[(&str, &str)]) -> Result<String, ResourceError> {
         let get = |name: &str| variables.iter().find(|set| set.0 == name).map(|set| set.1.into());
-        let Allocation { nodes } = Allocation::described_by(get)?.unwrap();
+        let Allocation { nodes, .. } = Allocation::described_by(get)?.unwrap();
         let hosts =
             nodes.iter().map(|node| format!("{}:{}", node.host.name, node.host.slots.unwrap()));
         Ok(hosts.collect::<Vec<_>>().join(" "))
@@ -131,6 +157,18 @@ mod tests {
         assert_eq!(granted(&[("LSB_HOSTS", "a a b")]).unwrap(), "a:2 b:1");
         let sge = file("sge", "a 2 all.q@a UNDEFINED\nb 1 all.q@b 0,0\na 1 long.q@a UNDEFINED\n");
         assert_eq!(granted(&[("PE_HOSTFILE", &sge)]).unwrap(), "a:3 b:1");
+    }
+
+    #[test]
+    fn inside_a_slurm_step_the_counts_are_those_of_the_steps_nodes() {
+        let in_step = |id, counts| {
+            let job = [("SLURM_JOB_NODELIST", "n[1-2]"), ("SLURM_TASKS_PER_NODE", counts)];
+            let step = [("SLURM_STEP_NODELIST", "n2"), ("SLURM_STEP_TASKS_PER_NODE", "3")];
+            granted(&[&job[..], &step, &[("SLURM_STEP_ID", id)]].concat()).unwrap()
+        };
+        assert_eq!(in_step("0", "3"), "n2:3");
+        assert_eq!(in_step("0", "4(x2)"), "n1:4 n2:4");
+        assert_eq!(in_step("4294967290", "3"), "n1:3 n2:0");
     }
 
     #[test]

@@ -1,10 +1,21 @@
-//! Which names mean this host. No name server is asked: a slow one would stall every launch.
+//! Which names mean this host.
+//!
+//! A slow name server would stall every launch, so one is asked only about a name that is this
+//! host's own with a domain added.
 
 use std::{
+    collections::BTreeMap,
     ffi::CStr,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs},
     sync::LazyLock,
 };
+
+use parking_lot::Mutex;
+
+static ADDRESSES: LazyLock<Vec<IpAddr>> = LazyLock::new(|| {
+    let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+    interfaces().into_iter().map(|(_, address)| address).chain(loopback).collect()
+});
 
 /// This host's name, as the kernel has it.
 pub fn host_name() -> String {
@@ -13,31 +24,53 @@ pub fn host_name() -> String {
 
 /// Whether `name` is `localhost`, one of this host's own names or an address of its interfaces.
 pub fn is_this_host(name: &str) -> bool {
-    static ADDRESSES: LazyLock<Vec<IpAddr>> = LazyLock::new(|| {
-        let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
-        interfaces().into_iter().map(|(_, address)| address).chain(loopback).collect()
+    static KERNELS: LazyLock<String> = LazyLock::new(host_name);
+    static OTHERS: LazyLock<Vec<String>> = LazyLock::new(|| {
+        let hosts_file = std::fs::read_to_string("/etc/hosts").unwrap_or_default();
+        let mut names = own_names(&KERNELS, &hosts_file, &ADDRESSES);
+        names.extend(std::env::var("SLURMD_NODENAME"));
+        names
     });
-    static NAMES: LazyLock<Vec<String>> = LazyLock::new(|| {
-        own_names(&host_name(), &std::fs::read_to_string("/etc/hosts").unwrap_or_default())
-    });
-    match name.parse() {
-        Ok(address) => ADDRESSES.contains(&address),
-        Err(_) => {
-            name.eq_ignore_ascii_case("localhost")
-                || NAMES.iter().any(|own| own.eq_ignore_ascii_case(name))
-        }
+    if let Ok(address) = name.parse() {
+        return ADDRESSES.contains(&address);
     }
+    let is = |own: &str| own.eq_ignore_ascii_case(name);
+    let has_own_start = || name.contains('.') && short(name).eq_ignore_ascii_case(short(&KERNELS));
+    is("localhost")
+        || is(&KERNELS)
+        || OTHERS.iter().any(|own| is(own))
+        || has_own_start() && resolves_to_this_host(name)
 }
 
-/// The host's name, its short form, and the names that the hosts file gives beside it.
-fn own_names(host_name: &str, hosts_file: &str) -> Vec<String> {
-    let short = host_name.split('.').next().unwrap_or(host_name);
-    let lines = hosts_file
-        .lines()
-        .map(|line| line.split('#').next().unwrap_or(line).split_whitespace().skip(1));
-    let is_own = |name: &str| name.eq_ignore_ascii_case(host_name);
-    let beside = lines.filter(|names| names.clone().any(is_own)).flatten();
-    [host_name, short].into_iter().chain(beside).map(String::from).collect()
+fn short(name: &str) -> &str {
+    name.split('.').next().unwrap_or(name)
+}
+
+/// Asks once for each name, so that every part of a launch gets the same answer.
+fn resolves_to_this_host(name: &str) -> bool {
+    static ANSWERS: Mutex<BTreeMap<String, bool>> = Mutex::new(BTreeMap::new());
+    *ANSWERS.lock().entry(name.to_owned()).or_insert_with(|| {
+        let mut found = (name, 0).to_socket_addrs().into_iter().flatten();
+        found.any(|it| ADDRESSES.contains(&it.ip()))
+    })
+}
+
+/// The host's short name, and those that the hosts file gives beside its name or for one of its
+/// `addresses`. Loopback's names do not count: people send unwanted hosts there.
+fn own_names(host_name: &str, hosts_file: &str, addresses: &[IpAddr]) -> Vec<String> {
+    let is_own_address = |text: &str| {
+        text.parse()
+            .is_ok_and(|address: IpAddr| !address.is_loopback() && addresses.contains(&address))
+    };
+    let mut names = vec![short(host_name).to_owned()];
+    for line in hosts_file.lines() {
+        let mut words = line.split('#').next().unwrap_or(line).split_whitespace();
+        let has_own_address = words.next().is_some_and(is_own_address);
+        if has_own_address || words.clone().any(|name| name.eq_ignore_ascii_case(host_name)) {
+            names.extend(words.map(String::from));
+        }
+    }
+    names
 }
 
 /// The name and address of each network interface that is up, once for each address.
@@ -82,12 +115,13 @@ mod tests {
             assert!(is_this_host(name), "{name}");
         }
         assert!(interfaces().iter().any(|(_, address)| address.is_loopback()));
-        assert!(!is_this_host("127.0.0.2") && !is_this_host(&format!("{}.invalid", host_name())));
+        assert!(!is_this_host("127.0.0.2") && !is_this_host("another"));
     }
 
     #[test]
     fn the_hosts_file_supplies_the_full_name() {
-        let names = own_names("n1", "10.0.0.1 n1.east n1 # n2\n10.0.0.2 n1.west\n");
-        assert_eq!(names, ["n1", "n1", "n1.east", "n1"]);
+        let file = "10.0.0.1 n1.east n1 # n2\n10.0.0.2 n1.west\n10.1.0.1 n1-ib\n127.0.0.1 ads\n";
+        let addresses = ["10.1.0.1", "127.0.0.1"].map(|text| text.parse().unwrap());
+        assert_eq!(own_names("n1", file, &addresses), ["n1", "n1.east", "n1", "n1-ib"]);
     }
 }

@@ -1,6 +1,8 @@
 //! Outposts inside a Slurm allocation: one job step, with one task on each node.
 
-use std::{collections::BTreeSet, env, sync::Arc};
+mod grant;
+
+use std::{collections::BTreeSet, env, ffi::OsString, sync::Arc};
 
 use forte_statemachine::placement::{DeclaredNode, hostlist};
 use futures_util::{
@@ -10,12 +12,14 @@ use futures_util::{
 };
 use tokio::process::Command;
 
+use self::grant::Grant;
 use super::{
     Cause, Failure, Launch, Options, Outcome, Outpost, PATIENCE, Starter,
     bootstrap::{SHELL, Shells, within},
     outpost::{Caller, Ticket},
     process::{Process, find_program},
 };
+use crate::resources::variables::{self, SENT_VARIABLES, Variables};
 
 const SRUN: &str = "srun";
 const STEP_OPTIONS: [&str; 11] = [
@@ -34,7 +38,7 @@ const STEP_OPTIONS: [&str; 11] = [
     "--export=ALL",
 ];
 /// Settings for the user's own steps. See "INPUT ENVIRONMENT VARIABLES" in srun(1).
-const NOT_INHERITED: [&str; 20] = [
+const NOT_INHERITED: [&str; 28] = [
     // These would hide what the tasks report.
     "SLURM_LABELIO",
     "SLURM_STDERRMODE",
@@ -43,10 +47,14 @@ const NOT_INHERITED: [&str; 20] = [
     "SRUN_ERROR",
     "SRUN_OUTPUT",
     // These would give a node's one task only one rank's share of it.
+    "SLURM_CPUS_PER_GPU",
     "SLURM_CPUS_PER_TASK",
     "SLURM_GPUS",
+    "SLURM_GPUS_PER_NODE",
+    "SLURM_GPUS_PER_SOCKET",
     "SLURM_GPUS_PER_TASK",
     "SLURM_GPU_BIND",
+    "SLURM_GRES",
     "SLURM_MEM_BIND",
     "SLURM_TRES_BIND",
     "SLURM_TRES_PER_TASK",
@@ -57,15 +65,37 @@ const NOT_INHERITED: [&str; 20] = [
     "SLURM_EXCLUSIVE",
     "SLURM_HINT",
     "SLURM_HOSTFILE",
+    "SLURM_NTASKS_PER_CORE",
     "SLURM_NTASKS_PER_GPU",
+    "SLURM_NTASKS_PER_TRES",
+    "SLURM_STDINMODE",
+    "SRUN_INPUT",
 ];
 
 pub(super) struct Slurm;
 
+fn first_of(names: [&str; 2]) -> Option<String> {
+    names.into_iter().find_map(|name| env::var(name).ok())
+}
+
+fn job_id() -> Option<String> {
+    first_of(["SLURM_JOB_ID", "SLURM_JOBID"])
+}
+
 /// The allocation's nodes, as Slurm writes them.
 fn allocation() -> Option<String> {
-    let first = |names: [&str; 2]| names.into_iter().find_map(|name| env::var(name).ok());
-    first(["SLURM_JOB_ID", "SLURM_JOBID"]).and(first(["SLURM_JOB_NODELIST", "SLURM_NODELIST"]))
+    job_id().and(first_of(["SLURM_JOB_NODELIST", "SLURM_NODELIST"]))
+}
+
+/// Whether this host, which is one of `hosts`, is better off in the step than outside it.
+pub(super) fn wants_this_host(hosts: &[&DeclaredNode]) -> bool {
+    let is_alone = hosts.len() == 1;
+    // A batch script or a step has its GPUs already. Only a network needs one step for all nodes.
+    if is_alone && env::var_os("SLURMD_NODENAME").is_some() {
+        return false;
+    }
+    // Unless Slurm says what the job has, a step might have less of it than this process has.
+    Grant::current().is_some() || !is_alone && grant::has_external_launcher()
 }
 
 impl Starter for Slurm {
@@ -137,8 +167,12 @@ fn srun(hosts: &[&DeclaredNode], allocation: String) -> (Command, usize) {
     };
     let count = hostlist::expand(&list).map_or(0, |names| names.len());
     let mut command = Command::new(SRUN);
-    command.args(STEP_OPTIONS).arg(format!("--nodelist={list}"));
+    command.args(STEP_OPTIONS).args(grant::step_options()).arg(format!("--nodelist={list}"));
     command.args([format!("--nodes={count}"), format!("--ntasks={count}")]).args(SHELL);
-    NOT_INHERITED.into_iter().for_each(|name| _ = command.env_remove(name));
+    let is_sent = |name: &OsString| {
+        !variables::tells_place(name) && !NOT_INHERITED.iter().any(|other| name == other)
+    };
+    let sent: Variables = env::vars_os().filter(|(name, _)| is_sent(name)).collect();
+    command.env_clear().envs(&sent).env(SENT_VARIABLES, variables::checksums(&sent));
     (command, count)
 }

@@ -1,8 +1,8 @@
 //! An outpost as the agent of a standalone run.
 
 use std::{
-    fs::File, future::pending, io::Write, os::fd::AsRawFd, path::PathBuf, process::ExitCode,
-    time::Duration,
+    fs::File, future::pending, io::Write, net::IpAddr, os::fd::AsRawFd, path::PathBuf,
+    process::ExitCode, time::Duration,
 };
 
 use forte_launcher::{
@@ -33,6 +33,8 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 #[derive(Serialize, Deserialize)]
 pub struct AgentOrder {
     pub(super) node: DeclaredNode,
+    /// How other nodes reach this one, if the way to the launcher does not tell.
+    pub(super) address: Option<IpAddr>,
     pub(super) needs_hardware: bool,
     pub(super) api: Beacon,
     pub(super) shelf: Option<Shelf>,
@@ -40,7 +42,7 @@ pub struct AgentOrder {
 
 /// Serves the launcher until it ends or vanishes, and then ends its jobs.
 pub async fn be_agent(mut post: Post, order: AgentOrder, nursery: Nursery) -> Result<ExitCode> {
-    let AgentOrder { node, needs_hardware, api, shelf } = order;
+    let AgentOrder { node, address, needs_hardware, api, shelf } = order;
     let stop = stop_signal()?;
     let located = timeout(LOCATING, api.locate()).await.ok().and_then(Result::ok);
     let endpoint = located.or_else(|| api.candidates().into_iter().next());
@@ -48,7 +50,8 @@ pub async fn be_agent(mut post: Post, order: AgentOrder, nursery: Nursery) -> Re
 
     let spec = node.describe(resources::this_machine(node.host.name.clone(), needs_hardware));
     let mut config = node::Config::new(spec);
-    config.address = endpoint.as_ref().and_then(address_towards).unwrap_or(config.address);
+    let address = address.or_else(|| endpoint.as_ref().and_then(address_towards));
+    config.address = address.unwrap_or(config.address);
     (config.endpoints, config.ca) = (Vec::from_iter(endpoint.clone()), Some(ca));
     let agent = Agent::start(config, nursery)?;
     post.answer(Ok::<_, Error>(&endpoint)).await?;
@@ -61,7 +64,8 @@ pub async fn be_agent(mut post: Post, order: AgentOrder, nursery: Nursery) -> Re
     let on_stop = tokio::select! {
         never = carrying => never,
         on_stop = pulse::watch(ours.rx, to_agent, endpoint) => on_stop,
-        () = stop => OnStop::EndJobs,
+        // At its time limit Slurm signals all of a step's processes. The ranks need time to save.
+        () = stop, if !post.is_scheduled => OnStop::EndJobs,
     };
     // The launcher may be gone, so failing to tell it is no error.
     for remark in agent.stop(on_stop).await {
