@@ -37,6 +37,7 @@ const PROCESSES: usize = 4;
 pub(super) struct Stacks {
     waiting: VecDeque<(Rank, Vec<Pid>)>,
     debuggers: Vec<Pid>,
+    last_started: Rank,
     pub deadline: Instant,
 }
 
@@ -50,6 +51,7 @@ impl Stacks {
         Self {
             waiting: running.map(with_processes).collect(),
             debuggers: Vec::new(),
+            last_started: Rank::default(),
             deadline: now + PATIENCE,
         }
     }
@@ -64,12 +66,20 @@ impl Stacks {
             && let Some((rank, pids)) = self.waiting.pop_front()
         {
             match start_gdb(rank, &pids, spec, capture) {
-                Ok(debugger) => self.debuggers.push(debugger),
+                Ok(debugger) => {
+                    self.debuggers.push(debugger);
+                    self.last_started = rank;
+                }
                 Err(Refusal(_, why)) => {
                     capture.say(rank, &format!("cannot collect stacks: {why}"));
                     self.waiting.clear();
                 }
             }
+        }
+        if !self.debuggers.is_empty() && self.deadline <= now {
+            let (ranks, limit) = (self.debuggers.len() + self.waiting.len(), PATIENCE.as_secs());
+            let remark = format!("stacks of {ranks} rank(s) here are incomplete after {limit} s");
+            capture.say(self.last_started, &remark);
         }
         !self.debuggers.is_empty() && now < self.deadline
     }
