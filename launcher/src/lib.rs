@@ -29,7 +29,7 @@
 //! | A client reads what the ranks wrote | [`output`] |
 //!
 //! Before any of that, [`resources`] finds out what a node has, [`starters`] start agents on other
-//! hosts, and [`preload`] carries files there.
+//! hosts, and [`preload`] carries files there. [`system`] knows what a machine may refuse.
 
 mod error;
 mod head;
@@ -42,6 +42,7 @@ pub mod protocol;
 pub mod resources;
 mod runtime;
 pub mod starters;
+pub mod system;
 pub mod torch;
 
 pub use self::{

@@ -4,14 +4,18 @@ use std::{
     ffi::OsStr,
     fs::File,
     io::{self, Read},
-    os::unix::ffi::OsStrExt,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
 use forte_statemachine::{App, Exit, JobSpec};
-use rustix::fs::{Access, access};
+use rustix::{
+    fs::{Access, access},
+    io::Errno,
+};
 
 use super::spawn::Step;
+use crate::system::{OWN_PROGRAM, limit_hint, own_program, refused};
 
 /// What `execvp` searches when there is no `PATH`.
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -22,7 +26,7 @@ pub(super) struct Refusal(pub Exit, pub String);
 
 impl From<io::Error> for Refusal {
     fn from(error: io::Error) -> Self {
-        Self(Exit::StartFailed, error.to_string())
+        Self(Exit::StartFailed, format!("{error}{}", limit_hint(&error)))
     }
 }
 
@@ -55,6 +59,9 @@ pub(super) fn find(
     path: Option<&OsStr>,
     directory: &Path,
 ) -> Result<PathBuf, Refusal> {
+    if name == OWN_PROGRAM {
+        return Ok(own_program());
+    }
     if name.as_bytes().contains(&b'/') {
         return Ok(name.into());
     }
@@ -62,7 +69,7 @@ pub(super) fn find(
     let candidates = path.chain([PathBuf::new()]).map(|entry| directory.join(entry).join(name));
     let mut unusable = None;
     for file in candidates.filter(|candidate| candidate.is_file()) {
-        if access(&file, Access::EXEC_OK).is_ok() {
+        if is_executable(&file) {
             return Ok(file);
         }
         unusable.get_or_insert(file);
@@ -75,8 +82,16 @@ pub(super) fn find(
 
 /// Whether `file` is a script with no `#!` line, which the kernel refuses and a shell runs itself.
 pub(super) fn is_bare_script(file: &Path) -> bool {
-    access(file, Access::EXEC_OK).is_ok()
+    is_executable(file)
         && start_of(file).is_some_and(|start| !start.starts_with(b"#!") && !start.contains(&0))
+}
+
+fn is_executable(file: &Path) -> bool {
+    match access(file, Access::EXEC_OK) {
+        // A filter refuses the call itself.
+        Err(Errno::NOSYS | Errno::PERM) => file.metadata().is_ok_and(|it| it.mode() & 0o111 != 0),
+        answer => answer.is_ok(),
+    }
 }
 
 fn start_of(file: &Path) -> Option<Vec<u8>> {
@@ -93,13 +108,20 @@ fn start_of(file: &Path) -> Option<Vec<u8>> {
 pub(super) fn explain(step: Step, error: &io::Error, program: &Path, directory: &Path) -> Refusal {
     let (name, file) = (program.display(), directory.join(program));
     let (exit, message) = match (step, error.raw_os_error().unwrap_or_default()) {
-        (Step::Process, _) | (Step::Execute, libc::ENOMEM | libc::EAGAIN) => (
-            Exit::StartFailed,
-            format!("cannot create a process: {error}; see `ulimit -u` and free memory"),
-        ),
+        (Step::Process, _) | (Step::Execute, libc::ENOMEM | libc::EAGAIN) => {
+            (Exit::StartFailed, format!("cannot create a process: {error}{}", limit_hint(error)))
+        }
+        (Step::Call(call), errno @ (libc::ENOSYS | libc::EPERM)) => {
+            (Exit::StartFailed, refused(call)(io::Error::from_raw_os_error(errno)).to_string())
+        }
+        (Step::Call(call), _) => {
+            (Exit::StartFailed, format!("cannot start a process: {call}: {error}"))
+        }
         (Step::Binding, _) => (
             Exit::Refused,
-            format!("cannot bind to the assigned CPUs: {error}; try --bind-to none"),
+            format!(
+                "cannot bind to the assigned CPUs: sched_setaffinity: {error}; try --bind-to none"
+            ),
         ),
         (Step::Directory, _) => return bad_directory(directory, error),
         (Step::Execute, libc::ENOENT) if file.is_file() => {

@@ -4,30 +4,31 @@
 //! parent does not wait for it: each child has a stack of its own, and the kernel says through a
 //! futex when it has let go. So the children's `execve` calls overlap on every core.
 //!
-//! It shares the table of descriptors too, and copies only the low end, where its own are. Copying
-//! and closing all the other ranks' would make a launch quadratic.
+//! One of many shares the table of descriptors too, and copies only the low end, where its own are.
+//! Copying and closing all the other ranks' makes a launch quadratic, as it is before Linux 5.9.
 #![allow(unsafe_code)]
+
+mod child;
+mod stack;
 
 use std::{
     collections::VecDeque,
-    ffi::{CString, c_char, c_int, c_void},
+    ffi::{CString, c_void},
     io,
-    mem::MaybeUninit,
-    os::fd::{AsRawFd, OwnedFd, RawFd},
+    os::fd::{OwnedFd, RawFd},
     ptr,
     rc::Rc,
-    sync::atomic::{AtomicI32, AtomicU32, Ordering},
+    sync::atomic::Ordering,
 };
 
 use rustix::{
     fs::Mode,
-    io::{Errno, fcntl_dupfd_cloexec},
-    process::{
-        PTracer, Pid, Resource, Rlimit, Signal, WaitOptions, chdir, getpid, getppid, getrlimit,
-        set_parent_process_death_signal, set_ptracer, setpgid, setrlimit, setsid, umask, waitpid,
-    },
+    io::fcntl_dupfd_cloexec,
+    process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, waitpid},
     thread::futex,
 };
+
+use self::{child::Child, stack::Stack};
 
 /// Where a rank finds its PMI socket: clear of the numbers that shell scripts help themselves to.
 pub(super) const PMI_FD: RawFd = 27;
@@ -40,8 +41,6 @@ const LOW_END: RawFd = 64;
 
 /// The most descriptors that the caller keeps for one process.
 const KEPT_EACH: usize = 6;
-
-const STACK_BYTES: usize = 32 << 10;
 
 /// What all ranks of one program share.
 #[derive(Debug)]
@@ -75,7 +74,9 @@ pub(super) struct Command {
 /// The step at which a process failed to start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
-    Process = 1,
+    Process,
+    /// A system call that only a seccomp filter or a limit makes fail.
+    Call(&'static str),
     Binding,
     Directory,
     Execute,
@@ -83,38 +84,26 @@ pub(super) enum Step {
 
 pub(super) type Outcome = Result<Pid, (Step, io::Error)>;
 
-/// All that a child reads and writes. It stays where it is until the child has let go.
-struct Child {
-    command: Command,
-    arguments: Vec<*const c_char>,
-    environment: Vec<*const c_char>,
-    descriptors: Vec<(Rc<OwnedFd>, RawFd)>,
-    parent: Pid,
-    /// The kernel clears this when the child executes its program or exits.
-    sharing: AtomicU32,
-    failed_step: AtomicU32,
-    errno: AtomicI32,
-}
-
 struct Flight<T> {
     tag: T,
     pid: Pid,
     child: Rc<Child>,
-    stack: Vec<MaybeUninit<u128>>,
+    stack: Stack,
 }
 
 /// Starts processes, and says how each went, under the caller's tag.
 pub(super) struct Spawner<T> {
     flights: VecDeque<Flight<T>>,
     outcomes: Vec<(T, Outcome)>,
-    /// There are too many processes for their descriptors to fit in the low end.
+    /// There are too many processes for their descriptors to fit in the low end, and the kernel
+    /// can copy that alone.
     crowded: bool,
 }
 
 impl<T> Spawner<T> {
     /// Gets ready to start `count` processes.
     pub fn new(count: usize) -> Self {
-        let crowded = count * KEPT_EACH > LOW_END as usize / 2;
+        let crowded = count * KEPT_EACH > LOW_END as usize / 2 && child::can_unshare_descriptors();
         if crowded {
             // Growing a table that is shared waits for every CPU, so grow it first.
             let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
@@ -132,42 +121,36 @@ impl<T> Spawner<T> {
     /// Starts a process in a group of its own. It gets `descriptors` under the given numbers, in
     /// order, and otherwise only this process's standard streams. It is killed if this one dies.
     pub fn start(&mut self, tag: T, command: Command, descriptors: Vec<(Rc<OwnedFd>, RawFd)>) {
-        // Children share `errno` with each other, so those in flight must fail alike if they fail.
-        while self
-            .flights
-            .back()
-            .is_some_and(|it| !Rc::ptr_eq(&it.child.command.image, &command.image))
-        {
+        if self.flights.len() == IN_FLIGHT {
             self.land();
         }
-        let reused = (self.flights.len() == IN_FLIGHT).then(|| self.land()).flatten();
-        let mut stack =
-            reused.unwrap_or_else(|| Vec::with_capacity(STACK_BYTES / size_of::<u128>()));
-
-        let image = &command.image;
-        let child = Rc::new(Child {
-            arguments: pointers(&image.arguments),
-            environment: pointers(image.environment.iter().chain(&command.environment)),
-            descriptors,
-            command,
-            parent: getpid(),
-            sharing: AtomicU32::new(1),
-            failed_step: AtomicU32::new(0),
-            errno: AtomicI32::new(0),
-        });
-        let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
-        let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
-        let (shared, none) = (Rc::as_ptr(&child).cast_mut().cast(), ptr::null_mut::<c_void>());
-        // SAFETY: the stack and `child` are freed only after `sharing` is cleared, and all that
-        // the child writes in `child` is atomic. It allocates nothing, takes no lock and cannot
-        // panic. No signal has a handler in a shepherd, so none runs in the child either.
-        let pid = unsafe {
-            libc::clone(enter, top.cast(), flags, shared, none, none, child.sharing.as_ptr())
-        };
-        match Pid::from_raw(pid.max(0)) {
-            Some(pid) => self.flights.push_back(Flight { tag, pid, child, stack }),
-            None => self.outcomes.push((tag, Err((Step::Process, io::Error::last_os_error())))),
+        let child = Rc::new(Child::new(command, descriptors, self.crowded));
+        match Stack::take().and_then(|stack| Ok((self.clone_process(&child, &stack)?, stack))) {
+            Ok((pid, stack)) => self.flights.push_back(Flight { tag, pid, child, stack }),
+            Err(error) => self.outcomes.push((tag, Err((Step::Process, error)))),
         }
+    }
+
+    fn clone_process(&self, child: &Rc<Child>, stack: &Stack) -> io::Result<Pid> {
+        let descriptors = if self.crowded { libc::CLONE_FILES } else { 0 };
+        let waiting = if child::AVOIDS_LIBC { 0 } else { libc::CLONE_VFORK };
+        let flags =
+            libc::CLONE_VM | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD | descriptors | waiting;
+        let (shared, none) = (Rc::as_ptr(child).cast_mut().cast(), ptr::null_mut::<c_void>());
+        // SAFETY: the stack and `child` are given up only after `sharing` is cleared, and the child
+        // writes nothing else. No signal has a handler in a shepherd, so none runs in the child.
+        let pid = unsafe {
+            libc::clone(
+                child::enter,
+                stack.top(),
+                flags,
+                shared,
+                none,
+                none,
+                child.sharing.as_ptr(),
+            )
+        };
+        Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)
     }
 
     /// Waits until every process has executed its program or failed.
@@ -176,25 +159,24 @@ impl<T> Spawner<T> {
         std::mem::take(&mut self.outcomes)
     }
 
-    /// Waits for the oldest child, and returns its stack.
-    fn land(&mut self) -> Option<Vec<MaybeUninit<u128>>> {
+    /// Waits for the oldest child, if there is one.
+    fn land(&mut self) -> Option<()> {
         let Flight { tag, pid, child, stack } = self.flights.pop_front()?;
         while child.sharing.load(Ordering::Acquire) != 0 {
             // The kernel's wake-up is not a private one.
             let _ = futex::wait(&child.sharing, futex::Flags::empty(), 1, None);
         }
-        let failed = child.failed_step.load(Ordering::Relaxed);
-        let steps = [Step::Process, Step::Binding, Step::Directory, Step::Execute];
-        let outcome = match steps.into_iter().find(|&step| step as u32 == failed) {
-            Some(step) => {
+        stack.put_back();
+        let outcome = match child.failure() {
+            Some(failure) => {
                 let _ = waitpid(Some(pid), WaitOptions::empty());
-                Err((step, io::Error::from_raw_os_error(child.errno.load(Ordering::Relaxed))))
+                Err(failure)
             }
             None if child.command.image.stop_at_start => leave_stopped(pid),
             None => Ok(pid),
         };
         self.outcomes.push((tag, outcome));
-        Some(stack)
+        Some(())
     }
 }
 
@@ -202,10 +184,6 @@ impl<T> Drop for Spawner<T> {
     fn drop(&mut self) {
         while self.land().is_some() {}
     }
-}
-
-fn pointers<'a>(strings: impl IntoIterator<Item = &'a CString>) -> Vec<*const c_char> {
-    strings.into_iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
 }
 
 /// A traced child traps as it executes its program. Detaching turns that into an ordinary stop.
@@ -222,83 +200,46 @@ fn leave_stopped(pid: Pid) -> Outcome {
     }
 }
 
-extern "C" fn enter(child: *mut c_void) -> c_int {
-    // SAFETY: `Spawner::start` passes a `Child` that outlives this process's use of it.
-    let child = unsafe { &*child.cast::<Child>() };
-    let Err((step, errno)) = child.execute();
-    child.errno.store(errno.raw_os_error(), Ordering::Relaxed);
-    child.failed_step.store(step as u32, Ordering::Relaxed);
-    127
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Child {
-    fn execute(&self) -> Result<std::convert::Infallible, (Step, Errno)> {
-        let Command { image, cpus, binding_required, .. } = &self.command;
-        let process = |errno| (Step::Process, errno);
-        set_parent_process_death_signal(Some(Signal::KILL)).map_err(process)?;
-        if getppid() != Some(self.parent) {
-            return Err(process(Errno::SRCH));
-        }
-        let led = if image.own_session { setsid().map(drop) } else { setpgid(None, None) };
-        led.map_err(process)?;
-        let descriptors = self.descriptors.iter().map(|(from, to)| (from.as_raw_fd(), *to));
-        let needed = descriptors.clone().fold(PMI_FD, |highest, (from, _)| highest.max(from));
-        // SAFETY: the child takes a table of its own, and closes descriptors only in that.
-        let unshared = unsafe {
-            let (first, flags) = (needed + 1, libc::CLOSE_RANGE_UNSHARE);
-            // Linux has `close_range` since 5.9.
-            libc::syscall(libc::SYS_close_range, first, u32::MAX, flags) == 0
-                || libc::unshare(libc::CLONE_FILES) == 0
+    fn command(path: &str, directory: &str) -> Command {
+        let image = Image {
+            path: CString::new(path).unwrap(),
+            arguments: vec![c"program".into()],
+            environment: Vec::new(),
+            directory: CString::new(directory).unwrap(),
+            limits: Vec::new(),
+            umask: None,
+            own_session: false,
+            debuggable: false,
+            stop_at_start: false,
         };
-        if !unshared {
-            return Err(process(last_errno()));
-        }
-        for (from, to) in descriptors {
-            // SAFETY: the child has its own table of descriptors, and only `execve` uses it next.
-            checked(unsafe {
-                if from == to { libc::fcntl(to, libc::F_SETFD, 0) } else { libc::dup2(from, to) }
-            })
-            .map_err(process)?;
-        }
-        for &(resource, limit) in &image.limits {
-            setrlimit(resource, limit).map_err(process)?;
-        }
-        image.umask.map(umask);
-        if !cpus.is_empty() {
-            // SAFETY: the mask is as long as the call is told.
-            let bound =
-                unsafe { libc::sched_setaffinity(0, size_of_val(&cpus[..]), cpus.as_ptr().cast()) };
-            if *binding_required {
-                checked(bound).map_err(|errno| (Step::Binding, errno))?;
-            }
-        }
-        chdir(&*image.directory).map_err(|errno| (Step::Directory, errno))?;
-        if image.debuggable {
-            // This fails where there is no Yama, and is not needed there.
-            let _ = set_ptracer(PTracer::Any);
-        }
-        let mut none = MaybeUninit::uninit();
-        // SAFETY: the set is filled before it is read, and both lists end with a null pointer and
-        // point into strings that `self` owns.
-        unsafe {
-            if image.stop_at_start {
-                checked(libc::ptrace(libc::PTRACE_TRACEME, 0, 0usize, 0usize) as c_int)
-                    .map_err(process)?;
-            }
-            libc::sigemptyset(none.as_mut_ptr());
-            libc::sigprocmask(libc::SIG_SETMASK, none.as_ptr(), ptr::null_mut());
-            libc::execve(image.path.as_ptr(), self.arguments.as_ptr(), self.environment.as_ptr());
-        }
-        Err((Step::Execute, last_errno()))
+        let (environment, cpus) = Default::default();
+        Command { image: image.into(), environment, cpus, binding_required: false }
     }
-}
 
-fn checked(result: c_int) -> Result<(), Errno> {
-    if result < 0 { Err(last_errno()) } else { Ok(()) }
-}
-
-fn last_errno() -> Errno {
-    // SAFETY: the C library's `errno` is an aligned integer that lives as long as the parent.
-    let errno = unsafe { AtomicI32::from_ptr(libc::__errno_location()) };
-    Errno::from_raw_os_error(errno.load(Ordering::Relaxed).max(1))
+    #[test]
+    fn children_that_fail_side_by_side_keep_their_errors_from_each_other_and_their_parent() {
+        let cases = [
+            ("/dev/null/program", "/", (Step::Execute, Some(libc::ENOTDIR))),
+            ("/dev/null", "/", (Step::Execute, Some(libc::EACCES))),
+            ("/bin/sh", "", (Step::Directory, Some(libc::ENOENT))),
+        ];
+        let mut spawner = Spawner::new(1);
+        for &(path, directory, expected) in cases.iter().cycle().take(300) {
+            spawner.start(expected, command(path, directory), Vec::new());
+        }
+        let outcomes = spawner.finish();
+        let own = io::Error::last_os_error().raw_os_error();
+        assert!(!cases.iter().any(|(_, _, (_, theirs))| own == *theirs) || !child::AVOIDS_LIBC);
+        assert_eq!(outcomes.len(), 300);
+        for (expected, outcome) in outcomes {
+            assert_eq!(
+                outcome.map_err(|(step, error)| (step, error.raw_os_error())),
+                Err(expected)
+            );
+        }
+    }
 }
