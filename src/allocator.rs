@@ -35,16 +35,25 @@ impl Allocator {
     }
 }
 
+/// Rust aborts when memory is refused, and would not say that a limit may be why.
+fn checked(block: *mut u8) -> *mut u8 {
+    if block.is_null() {
+        let message = b"forte: out of memory; see `ulimit -v` and `ulimit -d`\n";
+        let _ = rustix::io::write(rustix::stdio::stderr(), message);
+    }
+    block
+}
+
 // SAFETY: both are allocators, and each block goes back to the one that it came from.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises are passed on, here and below.
-        unsafe { self.current().alloc(layout) }
+        checked(unsafe { self.current().alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as above.
-        unsafe { self.current().alloc_zeroed(layout) }
+        checked(unsafe { self.current().alloc_zeroed(layout) })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
@@ -54,6 +63,6 @@ unsafe impl GlobalAlloc for Allocator {
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: as above.
-        unsafe { self.owner(block).realloc(block, layout, size) }
+        checked(unsafe { self.owner(block).realloc(block, layout, size) })
     }
 }

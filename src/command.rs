@@ -9,6 +9,7 @@ use std::{
 };
 
 use clap::{Parser, Subcommand};
+use forte_launcher::system::Role;
 
 use crate::{
     agent::AgentCommand,
@@ -21,6 +22,7 @@ use crate::{
     gate::GateCommand,
     install,
     jobs::JobCommand,
+    machine,
     mpirun::Flavor,
     nodes::{NodeCommand, Nodes},
     outpost,
@@ -144,6 +146,14 @@ pub fn main(mut args: Vec<OsString>) -> ExitCode {
 #[inline(never)]
 fn execute(args: Vec<OsString>) -> ExitCode {
     let Cli { context, command } = Cli::parse_from(args);
+    let role = match &command {
+        Command::Server { .. } | Command::Agent(_) => Role::Cluster,
+        Command::Client(client) if !matches!(**client, ClientCommand::Doctor(_)) => Role::Client,
+        _ => Role::Any,
+    };
+    if let Err(error) = machine::require(role) {
+        return Error::from(error).report(context.json);
+    }
     let status = match command {
         Command::Run => Ok(run::main(Flavor::Run, &[])),
         Command::Mpirun => Ok(run::main(Flavor::Mpirun, &[])),

@@ -1,6 +1,6 @@
 //! What servers and agents share: a directory of their own, a log in it, and a way to be stopped.
 
-use std::{fs::File, path::Path, process::ExitCode};
+use std::{path::Path, process::ExitCode};
 
 use serde::de::DeserializeOwned;
 use tokio::signal::unix::{SignalKind, signal};
@@ -13,7 +13,6 @@ use crate::{
 
 pub struct Daemon {
     pub home: Home,
-    _claim: File,
 }
 
 impl Daemon {
@@ -21,7 +20,9 @@ impl Daemon {
     pub fn enter<S: DeserializeOwned>(dir: &Path, settings_file: &str) -> Result<(Self, S)> {
         let home = Home::at(dir)?;
         let settings = home.load(settings_file)?;
-        let daemon = Self { _claim: home.claim()?, home };
+        // Never given up, so that whoever sees the claim go knows that the process has ended.
+        std::mem::forget(home.claim()?);
+        let daemon = Self { home };
         logging::start(daemon.home.join("log"))?;
         Ok((daemon, settings))
     }

@@ -12,15 +12,18 @@ use std::{
 use forte_launcher::{
     resources::read_hostfile,
     starters::{Failure, Outpost},
+    system::{OWN_PROGRAM, ProcessTable, Role, own_program, own_program_path},
 };
 use forte_statemachine::{NodeState, placement::hostfile};
-use rustix::process::{PidfdFlags, Resource, getpid, getrlimit, pidfd_open};
+use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
 use crate::{
     context::{Context, word},
-    error::{FAILURE, Result},
+    error::{Error, FAILURE, Result},
+    home::Home,
     hosts::StartOptions,
+    machine,
     mpirun::UsageError,
     table::Table,
 };
@@ -76,8 +79,28 @@ fn check(name: impl Display, (state, detail): (State, String)) -> Check {
 impl Doctor {
     /// Exits with 1 if a check fails.
     pub async fn execute(self, context: &Context) -> Result<ExitCode> {
+        let kernel = check("kernel", kernel());
+        // The other checks need the same calls as a job.
+        let checks =
+            if kernel.state == State::Failed { Vec::new() } else { self.checks(context).await? };
+        let checks: Vec<_> = [kernel].into_iter().chain(checks).collect();
+        let failed = checks.iter().any(|check| check.state == State::Failed);
+        context.report(&Findings { checks }, |findings| {
+            let mut table = Table::new(["CHECK", "STATE", "DETAIL"]);
+            for Check { name, state, detail } in &findings.checks {
+                table.row([name, &word(state), detail]);
+            }
+            table
+        })?;
+        Ok(if failed { FAILURE.into() } else { ExitCode::SUCCESS })
+    }
+
+    async fn checks(&self, context: &Context) -> Result<Vec<Check>> {
+        let cluster_dir = context.cluster_dir().map(PathBuf::from).filter(|dir| dir.is_dir());
         let mut checks = vec![
-            check("kernel", kernel()),
+            check("trial job", trial_job().await),
+            check("clusters", cluster_support(&cluster_dir.unwrap_or_else(env::temp_dir))),
+            check("/proc", process_table()),
             check("loopback", loopback()),
             check("open files", limit(Resource::Nofile, "-n")),
             check("processes", limit(Resource::Nproc, "-u")),
@@ -93,15 +116,7 @@ impl Doctor {
                 .push(check("cluster", finding.unwrap_or_else(|e| (State::Failed, e.to_string()))));
         }
         checks.extend(self.hosts().await?);
-        let failed = checks.iter().any(|check| check.state == State::Failed);
-        context.report(&Findings { checks }, |findings| {
-            let mut table = Table::new(["CHECK", "STATE", "DETAIL"]);
-            for Check { name, state, detail } in &findings.checks {
-                table.row([name, &word(state), detail]);
-            }
-            table
-        })?;
-        Ok(if failed { FAILURE.into() } else { ExitCode::SUCCESS })
+        Ok(checks)
     }
 
     async fn hosts(&self) -> Result<Vec<Check>> {
@@ -130,9 +145,42 @@ impl Doctor {
 
 fn kernel() -> (State, String) {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    match pidfd_open(getpid(), PidfdFlags::empty()) {
-        Ok(_) => (State::Ok, format!("Linux {release}")),
-        Err(error) => (State::Failed, format!("Linux {release} refuses pidfd_open: {error}")),
+    match machine::require(Role::Job) {
+        Ok(()) => (State::Ok, format!("Linux {release}")),
+        Err(error) => (State::Failed, error.to_string()),
+    }
+}
+
+/// Runs a job whose one rank prints Forte's version, to find what no other check does.
+async fn trial_job() -> (State, String) {
+    let mut command = tokio::process::Command::new(own_program());
+    command.arg0("forte").args(["run", "-n", "1", "--host", "localhost", OWN_PROGRAM, "--version"]);
+    let output =
+        command.env_remove("FORTE_CLUSTER").stdin(Stdio::null()).kill_on_drop(true).output();
+    match tokio::time::timeout(PATIENCE, output).await {
+        Ok(Ok(output)) if output.status.success() => (State::Ok, "a job runs here".into()),
+        Ok(Ok(output)) => (State::Failed, one_line(&String::from_utf8_lossy(&output.stderr))),
+        Ok(Err(error)) => (State::Failed, Error::io("start a process")(error).to_string()),
+        Err(_) => (State::Failed, "a job does not end".into()),
+    }
+}
+
+/// Whether a cluster could live in `directory`. Standalone jobs do not need that.
+fn cluster_support(directory: &Path) -> (State, String) {
+    let supported = machine::require(Role::Cluster).map_err(Error::from);
+    match supported.and_then(|()| Home::at(directory)?.check_locks()) {
+        Ok(()) => (State::Ok, format!("one can run in {}", directory.display())),
+        Err(error) => (State::Warning, error.to_string()),
+    }
+}
+
+fn process_table() -> (State, String) {
+    match ProcessTable::current() {
+        ProcessTable::Whole => (State::Ok, "shows every process".into()),
+        ProcessTable::Partial => {
+            (State::Ok, "hides some processes; jobs are removed all the same".into())
+        }
+        ProcessTable::Unusable => (State::Warning, ProcessTable::UNUSABLE.into()),
     }
 }
 
@@ -180,7 +228,7 @@ fn mpirun() -> (State, String) {
     let found: Option<PathBuf> =
         env::split_paths(&path).map(|dir| dir.join("mpirun")).find(|program| program.is_file());
     let detail = match found {
-        Some(link) if link.canonicalize().ok() == env::current_exe().ok() => {
+        Some(link) if link.canonicalize().ok() == own_program_path().ok() => {
             format!("{} is Forte", link.display())
         }
         Some(other) => format!("{} is not Forte; `forte links DIR` makes one", other.display()),

@@ -3,7 +3,7 @@
 use std::{fmt::Display, io, path::PathBuf, process::ExitCode};
 
 use forte_api::ClientError;
-use forte_launcher::{output::PrintError, starters};
+use forte_launcher::{output::PrintError, starters, system::limit_hint};
 use forte_statemachine::{JobId, Signal};
 use serde_json::json;
 
@@ -87,9 +87,11 @@ pub enum Error {
     Unanswered(Signal),
     #[error("FORTE_LOG: {0}")]
     LogFilter(tracing_subscriber::filter::ParseError),
-    #[error("cannot write the output: {0}")]
+    #[error(transparent)]
+    Machine(#[from] crate::machine::MachineError),
+    #[error("cannot write the output: {0}{hint}", hint = limit_hint(.0))]
     Output(io::Error),
-    #[error("cannot {action}: {source}")]
+    #[error("cannot {action}: {source}{}", limit_hint(source))]
     Io { action: String, source: io::Error },
 }
 
@@ -137,9 +139,11 @@ impl Error {
             | Self::LogFilter(_)
             | Self::Starter(_)
             | Self::Preload(_) => ("invalid-input", USAGE),
-            Self::Host(_) | Self::Outpost(_) | Self::Network(_) | Self::NotPreloaded(_) => {
-                ("not-started", OWN_FAILURE)
-            }
+            Self::Machine(_)
+            | Self::Host(_)
+            | Self::Outpost(_)
+            | Self::Network(_)
+            | Self::NotPreloaded(_) => ("not-started", OWN_FAILURE),
             Self::Agent(_) | Self::Open(_) | Self::Stopped(_) => ("internal", OWN_FAILURE),
             Self::Client(_) | Self::NotCancelled(..) | Self::TakenDown | Self::Down(_) => {
                 ("unavailable", OWN_FAILURE)

@@ -8,23 +8,28 @@ use std::{
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
+use forte_launcher::system::lock_refused;
 use rustix::{
-    event::{PollFd, PollFlags, poll},
-    fs::{FlockOperation, fcntl_lock},
-    io::{Errno, retry_on_intr},
-    process::{FlockType, Pid, PidfdFlags, Signal, fcntl_getlk, pidfd_open, pidfd_send_signal},
+    fs::{FlockOperation, fcntl_lock, flock},
+    io::Errno,
+    process::{Flock, FlockType, Pid, Signal, fcntl_getlk, kill_process},
 };
 use serde::{Serialize, de::DeserializeOwned};
+use tokio::time::{Instant, sleep};
 
 use crate::error::{Error, Result};
 
 /// The version of the settings files that this release writes.
 const FORMAT: u32 = 1;
 pub const LOCK_FILE: &str = "forte.lock";
+
+/// How long a killed process may take to go, as when it is stuck on a dead file server.
+const KILL_PATIENCE: Duration = Duration::from_secs(60);
+/// The longest time between two looks at a process that is stopping.
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug)]
 pub struct Home(PathBuf);
@@ -33,6 +38,11 @@ pub struct Home(PathBuf);
 pub enum HomeError {
     #[error("{0} is in use by another forte process")]
     InUse(PathBuf),
+    #[error(
+        "{0} is in use by a process in another PID namespace or on another machine; \
+         run this command where the cluster was started"
+    )]
+    OutOfReach(PathBuf),
     #[error("{0} cannot be read: {1}")]
     Malformed(PathBuf, serde_json::Error),
     #[error("{0} was written by a newer release of Forte; upgrade this one")]
@@ -120,39 +130,61 @@ impl Home {
         let file = self.create_file(LOCK_FILE)?;
         match fcntl_lock(&file, how) {
             Err(Errno::AGAIN | Errno::ACCESS) => Err(HomeError::InUse(self.0.clone()).into()),
-            locked => locked.map(|()| file).map_err(self.failed_to("lock", LOCK_FILE)),
+            locked => locked.map(|()| file).map_err(|errno| self.no_locks("fcntl", errno)),
         }
     }
 
-    /// The other process on this machine that has claimed the directory, if any has.
-    pub fn holder(&self) -> Option<Pid> {
-        let file = File::open(self.join(LOCK_FILE)).ok()?;
-        fcntl_getlk(&file, &FlockType::WriteLock.into()).ok()??.pid
+    fn no_locks(&self, call: &str, errno: Errno) -> Error {
+        self.failed_to("lock files in", "")(lock_refused(call, errno.into()))
+    }
+
+    /// Checks that servers and agents could take every kind of lock that they use here.
+    pub fn check_locks(&self) -> Result<()> {
+        let file = tempfile::tempfile_in(&self.0).map_err(self.failed_to("write in", ""))?;
+        let operations = [FlockOperation::NonBlockingLockExclusive, FlockOperation::LockExclusive];
+        let tested = fcntl_getlk(&file, &FlockType::WriteLock.into());
+        let locked =
+            tested.and_then(|_| operations.into_iter().try_for_each(|how| fcntl_lock(&file, how)));
+        // On NFS the two kinds of lock are one, and would be in each other's way.
+        let unlocked = locked.and_then(|()| fcntl_lock(&file, FlockOperation::NonBlockingUnlock));
+        unlocked.map_err(|errno| self.no_locks("fcntl", errno))?;
+        flock(file, operations[0]).map_err(|errno| self.no_locks("flock", errno))
+    }
+
+    /// The lock that another process has on the directory, if any has.
+    fn foreign_lock(&self) -> Result<Option<Flock>> {
+        let file = match File::open(self.join(LOCK_FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            opened => opened.map_err(self.failed_to("open", LOCK_FILE))?,
+        };
+        fcntl_getlk(&file, &FlockType::WriteLock.into())
+            .map_err(|errno| self.no_locks("fcntl", errno))
+    }
+
+    /// The other process that has claimed the directory, if any has.
+    pub fn holder(&self) -> Result<Option<Pid>> {
+        let out_of_reach = || HomeError::OutOfReach(self.0.clone()).into();
+        self.foreign_lock()?.map(|lock| lock.pid.ok_or_else(out_of_reach)).transpose()
     }
 
     /// Ends that process with `signal`, or after `grace` with SIGKILL, and waits until it is gone.
     pub async fn evict(&self, signal: Signal, grace: Duration) -> Result<()> {
-        let evict = async {
-            let Some(pid) = self.holder() else { return Ok(()) };
-            let process = Arc::new(pidfd_open(pid, PidfdFlags::empty())?);
-            // Asked again, in case the id passed to another process before it was pinned.
-            if self.holder() == Some(pid) {
-                pidfd_send_signal(&process, signal)?;
-                let watched = process.clone();
-                let mut gone = tokio::task::spawn_blocking(move || {
-                    retry_on_intr(|| poll(&mut [PollFd::new(&watched, PollFlags::IN)], None))
-                });
-                if tokio::time::timeout(grace, &mut gone).await.is_err() {
-                    pidfd_send_signal(&process, Signal::KILL)?;
-                    gone.await??;
+        let Some(pid) = self.holder()? else { return Ok(()) };
+        for (signal, patience) in [(signal, grace), (Signal::KILL, KILL_PATIENCE)] {
+            // It held the lock an instant ago, so its id has not passed to another process.
+            match kill_process(pid, signal) {
+                Ok(()) | Err(Errno::SRCH) => {}
+                Err(errno) => return Err(self.failed_to("kill the process in", "")(errno)),
+            }
+            let begun = Instant::now();
+            while begun.elapsed() < patience {
+                sleep((begun.elapsed() / 8).min(LONGEST_PAUSE)).await;
+                if self.holder()? != Some(pid) {
+                    return Ok(());
                 }
             }
-            io::Result::Ok(())
-        };
-        match evict.await {
-            Err(error) if Errno::from_io_error(&error) == Some(Errno::SRCH) => Ok(()),
-            outcome => outcome.map_err(self.failed_to("stop the process in", "")),
         }
+        Err(self.failed_to("kill the process in", "")(io::ErrorKind::TimedOut))
     }
 }
 

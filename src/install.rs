@@ -57,7 +57,8 @@ pub fn man_pages(dir: &Path) -> Result<ExitCode> {
 
 /// Makes all of the links or, if another program has one of the names, none.
 pub fn links(dir: &Path) -> Result<ExitCode> {
-    let binary = std::env::current_exe().map_err(Error::io("find this program"))?;
+    let binary =
+        forte_launcher::system::own_program_path().map_err(Error::io("find this program"))?;
     let mut missing = Vec::new();
     for link in LINKS.map(|name| dir.join(name)) {
         if !link.is_symlink() && !link.exists() {

@@ -18,6 +18,7 @@ mod hosts;
 mod install;
 mod jobs;
 mod logging;
+mod machine;
 mod mpirun;
 mod nodes;
 mod outpost;
@@ -30,5 +31,5 @@ mod torchrun;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    command::main(std::env::args_os().collect())
+    machine::run_within_limits(|| command::main(std::env::args_os().collect()))
 }

@@ -1,13 +1,17 @@
 //! Starting and stopping one server or agent. Nothing else in `cluster` touches a process.
 
 use std::{
-    fs,
+    fs, io,
     os::unix::process::CommandExt,
     process::{Child, Command, Stdio},
     time::Duration,
 };
 
-use forte_launcher::{node, resources::SENT_VARIABLES};
+use forte_launcher::{
+    node,
+    resources::SENT_VARIABLES,
+    system::{open_descriptors, own_program_path, refused},
+};
 use rustix::process::Signal;
 
 use super::{
@@ -34,8 +38,8 @@ pub struct Started {
 
 impl Member {
     /// Its process id, if it is running.
-    pub fn pid(&self) -> Option<u32> {
-        self.home.holder().map(|pid| pid.as_raw_pid().unsigned_abs())
+    pub fn pid(&self) -> Result<Option<u32>> {
+        Ok(self.home.holder()?.map(|pid| pid.as_raw_pid().unsigned_abs()))
     }
 
     /// Starts it in the background. Its settings, token included, go through a file.
@@ -51,7 +55,7 @@ impl Member {
                 self.home.save(agent::SETTINGS_FILE, settings).map(|()| "agent")
             }
         }?;
-        let binary = std::env::current_exe().map_err(Error::io("find this program"))?;
+        let binary = own_program_path().map_err(Error::io("find this program"))?;
         let mut command = Command::new(binary);
         command.arg0("forte").arg(subcommand).arg(self.home.path()).current_dir("/");
         let is_login = std::env::var_os(SENT_VARIABLES).is_some_and(|sent| sent.is_empty());
@@ -62,8 +66,10 @@ impl Member {
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(self.home.create_file(STDERR_FILE)?);
-        let process =
-            detach(&mut command).spawn().map_err(Error::io(format!("start {}", self.name)))?;
+        let process = detach(&mut command)
+            .spawn()
+            .map_err(name_setsid)
+            .map_err(Error::io(format!("start {}", self.name)))?;
         Ok(Started { member: self, process })
     }
 
@@ -103,14 +109,22 @@ impl Started {
     }
 }
 
+/// `execve` answers EACCES when it refuses a file, so any other refusal comes from [`detach`].
+fn name_setsid(error: io::Error) -> io::Error {
+    if error.raw_os_error() == Some(libc::EACCES) { error } else { refused("setsid")(error) }
+}
+
 /// Gives the process a session of its own, and none of the descriptors that this one inherited:
 /// whoever waits for one of those to close would wait for as long as the cluster lives.
 #[allow(unsafe_code, reason = "the standard library has no stable way to do either")]
 fn detach(command: &mut Command) -> &mut Command {
-    // SAFETY: between fork and exec the closure makes two system calls, and touches no memory.
+    let inherited = open_descriptors();
+    // SAFETY: between fork and exec the closure only makes system calls, and allocates nothing.
     unsafe {
-        command.pre_exec(|| {
-            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+        command.pre_exec(move || {
+            for &fd in &inherited {
+                libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
+            }
             Ok(rustix::process::setsid().map(drop)?)
         })
     }

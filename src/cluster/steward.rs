@@ -165,7 +165,7 @@ impl Steward {
             };
             // One that was started a moment ago may not have claimed its directory yet.
             let own = self.started.iter().find(|started| started.is(&member));
-            let pid = match own.map(Started::pid).or_else(|| member.pid()) {
+            let pid = match own.map_or_else(|| member.pid(), |own| Ok(Some(own.pid())))? {
                 Some(pid) => pid,
                 None => self.started.push_mut(member.start(for_one_job)?).pid(),
             };

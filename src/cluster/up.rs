@@ -11,6 +11,7 @@ use clap::value_parser;
 use forte_launcher::{
     resources::{Allocation, read_hostfile},
     starters::{NetworkError, Options},
+    system::Role,
 };
 use forte_registry::net::{Authority, ClusterId, ServerId, Token};
 use forte_statemachine::placement::{DeclaredNode, Host, InputError, hostfile, hostlist};
@@ -26,6 +27,7 @@ use crate::{
     error::{Result, say},
     home::Home,
     hosts::StartOptions,
+    machine,
     mpirun::{UsageError, resource_count},
     server::Tuning,
 };
@@ -106,7 +108,9 @@ impl Up {
     /// Nothing is saved yet, so a failure changes nothing.
     pub async fn enrol(&self) -> Result<(Cluster, Crew)> {
         let (listed, home) = (self.listed()?, Home::at(&self.dir)?);
+        machine::require(Role::Cluster)?;
         home.create_unless_used()?;
+        home.check_locks()?;
         let turn = Some(home.claim_in_turn()?);
         let is_new = !home.join(ROSTER_FILE).exists();
         if is_new && home.join(ACCESS_FILE).exists() {

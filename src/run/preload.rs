@@ -16,6 +16,7 @@ use forte_launcher::{
     output::INPUT_PIECE_BYTES,
     preload::{self, Bundle, Shelf, Wanted},
     resources::host_name,
+    system::OWN_PROGRAM,
 };
 use forte_registry::Seq;
 use forte_statemachine::{
@@ -33,7 +34,7 @@ use crate::{
 };
 
 /// A rank's parent is a fork of the node's own Forte, wherever that is installed.
-const UNPACK: [&str; 2] = ["/proc/self/exe", "unpack"];
+const UNPACK: [&str; 2] = [OWN_PROGRAM, "unpack"];
 /// How long the client may be silent, unless the job has a start-up timeout.
 const PATIENCE: Span = Span::from_secs(120);
 /// Tells `unpack` that, in milliseconds.

@@ -6,6 +6,7 @@ mod chaos;
 mod cleanup;
 mod cluster;
 mod commands;
+mod confined;
 mod dashboard;
 mod endings;
 mod environment;

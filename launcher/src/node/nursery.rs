@@ -14,6 +14,8 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::net::UnixStream,
     },
+    path::{Path, PathBuf},
+    time::Duration,
 };
 
 use rustix::{
@@ -22,14 +24,18 @@ use rustix::{
         RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
         SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
     },
-    process::{
-        Pid, Resource, Rlimit, WaitOptions, getpid, getrlimit, set_child_subreaper, setrlimit,
-        waitpid,
-    },
+    process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid},
 };
 
 pub(super) use self::system::ChildSignals;
-use super::{litter::Litter, shepherd, socket, tree};
+use super::{
+    litter::{Litter, temporary_name},
+    shepherd::{self, refuse},
+    socket, tree,
+};
+
+/// How long the nursery may neglect its shepherds to tell the agent why it cannot have another.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The agent's handle on its nursery.
 #[derive(Debug)]
@@ -38,6 +44,7 @@ pub struct Nursery {
     requests: UnixStream,
     /// A shepherd that was forked at once, so that its start overlaps the agent's.
     first: Option<UnixStream>,
+    temporary_file: PathBuf,
 }
 
 impl Nursery {
@@ -45,16 +52,32 @@ impl Nursery {
     /// From here on, soft limits that were meant for ranks no longer bind this process.
     pub fn fork() -> io::Result<Self> {
         crate::resources::lift_limits();
+        Self::fork_with(temporary_name()?)
+    }
+
+    fn fork_with(temporary_file: PathBuf) -> io::Result<Self> {
         let (requests, their_requests) = UnixStream::pair()?;
         let (first, their_first) = UnixStream::pair()?;
         let pid = system::fork(|| {
-            system::detach(c"forte-nursery", [their_requests.as_fd(), their_first.as_fd()])?;
-            serve(their_requests, their_first.into())
+            match system::detach(c"forte-nursery", [their_requests.as_fd(), their_first.as_fd()]) {
+                Ok(()) => serve(their_requests, their_first.into())?,
+                Err(error) => {
+                    // Now, or a request could be taken and never answered.
+                    drop(their_requests);
+                    refuse(their_first.into(), &error, None);
+                }
+            }
+            std::fs::remove_file(&temporary_file)
         })?;
-        Ok(Self { pid, requests, first: Some(first) })
+        Ok(Self { pid, requests, first: Some(first), temporary_file })
     }
 
-    /// A connection to a new, idle shepherd. It closes if the shepherd cannot be forked.
+    /// A name for one file of the agent's, which is deleted at the end however the agent ends.
+    pub fn temporary_file(&self) -> &Path {
+        &self.temporary_file
+    }
+
+    /// A connection to a new, idle shepherd. If none can be forked, its run is reported as not started.
     pub(super) fn shepherd(&mut self) -> io::Result<UnixStream> {
         if let Some(first) = self.first.take() {
             return Ok(first);
@@ -69,7 +92,7 @@ impl Nursery {
             Err(rustix::io::Errno::PIPE) => {
                 // Someone killed the nursery. Its shepherds carry on without it.
                 let _ = waitpid(Some(self.pid), WaitOptions::NOHANG);
-                *self = Self::fork()?;
+                *self = Self::fork_with(self.temporary_file.clone())?;
                 self.shepherd()
             }
             sent => Ok(sent.map(|_| ours)?),
@@ -78,7 +101,7 @@ impl Nursery {
 
     /// Waits until the nursery and all its shepherds are gone. Close their connections first.
     pub(super) async fn close(self) -> io::Result<()> {
-        let Self { pid, requests, first } = self;
+        let Self { pid, requests, first, .. } = self;
         drop(first);
         socket::hang_up(requests).await?;
         waitpid(Some(pid), WaitOptions::empty())?;
@@ -94,12 +117,11 @@ struct Ward {
 }
 
 fn serve(requests: UnixStream, first: OwnedFd) -> io::Result<()> {
-    set_child_subreaper(Some(getpid()))?;
     let signals = ChildSignals::new()?;
     let original = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: original.maximum, ..original });
     let mut wards = HashMap::new();
-    wards.extend(bear(first));
+    wards.extend(bear(first, None));
     let mut agent_alive = true;
     while agent_alive || !wards.is_empty() {
         let mut ready =
@@ -113,12 +135,14 @@ fn serve(requests: UnixStream, first: OwnedFd) -> io::Result<()> {
             });
             if !killed.is_empty() {
                 tree::sweep(|pid| wards.contains_key(&pid));
-                killed.iter_mut().for_each(|ward| ward.litter.remove());
+                killed.iter_mut().for_each(|ward| ward.litter.remove_for_shepherd());
             }
         }
         if requested {
             match receive(&requests) {
-                Some(connection) => wards.extend(connection.and_then(bear)),
+                Some(connection) => {
+                    wards.extend(connection.and_then(|it| bear(it, Some(REFUSAL_PATIENCE))))
+                }
                 None => agent_alive = false,
             }
         }
@@ -140,12 +164,20 @@ fn receive(requests: &UnixStream) -> Option<Option<OwnedFd>> {
     (received.bytes > 0).then_some(connection)
 }
 
-fn bear(connection: OwnedFd) -> Option<(Pid, Ward)> {
-    let litter = Litter::new().ok()?;
-    let forked = system::fork(|| {
-        let (connection, litter) = (connection.try_clone()?, litter.try_clone()?);
-        system::become_shepherd([connection.as_fd(), litter.as_fd()])?;
-        shepherd::serve(connection.into(), litter)
+fn bear(connection: OwnedFd, patience: Option<Duration>) -> Option<(Pid, Ward)> {
+    let forked = Litter::new().and_then(|litter| {
+        let pid = system::fork(|| {
+            let connection = connection.try_clone()?;
+            system::become_shepherd(connection.as_fd())?;
+            shepherd::serve(connection.into(), litter.clone())
+        })?;
+        Ok((pid, litter))
     });
-    Some((forked.ok()?, Ward { litter, _connection: connection }))
+    match forked {
+        Ok((pid, litter)) => Some((pid, Ward { litter, _connection: connection })),
+        Err(error) => {
+            refuse(connection, &error, patience);
+            None
+        }
+    }
 }

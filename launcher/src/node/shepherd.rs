@@ -20,6 +20,7 @@ mod lines;
 mod memory;
 mod outlet;
 mod program;
+mod refusal;
 mod roster;
 mod run;
 mod spawn;
@@ -40,6 +41,7 @@ use std::{
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+pub(super) use self::refusal::refuse;
 use self::{connection::Connection, run::Run};
 use super::{
     litter::Litter,
@@ -186,8 +188,8 @@ impl Shepherd {
         self.finished = None;
         let ranks = start.assignment.share.ranks.clone();
         let listening = start.home.as_ref().map_or(Ok(()), |home| self.listen(home));
-        let run = listening
-            .and_then(|()| Run::new(start, self.litter.try_clone()?, self.signals.clone()));
+        let run =
+            listening.and_then(|()| Run::new(start, self.litter.clone(), self.signals.clone()));
         let error = match run {
             Ok(run) => {
                 self.run = Some(run);

@@ -8,11 +8,23 @@ use std::{
     path::{Path, PathBuf},
 };
 
+/// The longest path that fits in a socket address.
+const LONGEST_PATH: usize = 107;
+
 /// Calls `using` with a path to the socket at `path` that is short enough for a socket address.
 pub(super) fn at<T>(path: &Path, using: impl FnOnce(PathBuf) -> io::Result<T>) -> io::Result<T> {
+    if path.as_os_str().len() <= LONGEST_PATH {
+        return using(path.into());
+    }
     let directory = File::open(path.parent().unwrap_or(path))?;
-    let short = format!("/proc/self/fd/{}", directory.as_raw_fd());
-    using(PathBuf::from(short).join(path.file_name().unwrap_or_default()))
+    let short = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
+    if !short.exists() {
+        return Err(io::Error::other(format!(
+            "without /proc, {} is too long for a socket; mount /proc or choose a shorter directory",
+            path.display()
+        )));
+    }
+    using(short.join(path.file_name().unwrap_or_default()))
 }
 
 /// Says that nothing more will come, and waits until the other end has closed too.

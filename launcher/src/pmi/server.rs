@@ -55,6 +55,7 @@ pub(crate) struct Server {
     environment: Environment,
     /// What [`prepare`](Self::prepare) needs, until it has run.
     unprepared: Option<(NodeShare, PathBuf)>,
+    topology_file: PathBuf,
     litter: BTreeSet<PathBuf>,
 }
 
@@ -90,6 +91,7 @@ impl Server {
             service: Service::new(view, machine, directory.to_owned()),
             unprepared: Some((share.clone(), directory.to_owned())),
             environment,
+            topology_file: directory.with_extension("xml"),
             litter: BTreeSet::new(),
         })
     }
@@ -97,7 +99,13 @@ impl Server {
     /// The variables to set for the ranks of one program.
     pub fn job_environment(&mut self, command: &Command) -> Variables {
         let variables = self.environment.for_program(command);
-        self.service.topology = self.service.topology.take().or(self.environment.topology.take());
+        if self.service.topology.is_none()
+            && let Some(mut topology) = self.environment.topology.take()
+        {
+            topology.destination = self.topology_file.clone();
+            self.service.exchange.notify(Notice::Cleanup(self.topology_file.clone()));
+            self.service.topology = Some(topology);
+        }
         self.service.pmix.provided.extend(variables.clone());
         variables
     }

@@ -20,14 +20,15 @@ use super::{
     outpost::Ticket,
     process::{Pipes, next_line},
 };
-use crate::preload::Digest;
+use crate::{
+    preload::Digest,
+    system::{own_program, own_program_path},
+};
 
 /// The command that every host is asked to run. Any login shell can, and it takes the script.
 pub(super) const SHELL: [&str; 2] = ["/bin/sh", "-s"];
 /// Starts a line that is meant for the launcher, unlike whatever a login prints.
 pub(super) const REPORT: &str = "forte-report:";
-/// This program, even if its file has been replaced since it started.
-const OWN_BINARY: &str = "/proc/self/exe";
 
 /// What `forte --version` prints.
 const VERSION: &str = concat!("forte ", env!("CARGO_PKG_VERSION"));
@@ -64,7 +65,7 @@ impl Shells<'_> {
             state = self.round(format!("look {hash}\n").as_bytes(), None).await?;
             if state == Report::Lacking {
                 (self.observer)(Notice::Copying(self.host));
-                let binary = File::open(OWN_BINARY).map_err(Cause::OwnBinary)?;
+                let binary = File::open(own_program()).map_err(Cause::OwnBinary)?;
                 self.round(format!("take {hash} {size}\n").as_bytes(), Some(binary)).await?;
             }
         }
@@ -146,7 +147,7 @@ pub fn answer_shell(wanted: &OsStr) -> bool {
 }
 
 fn script(shells: usize) -> Vec<u8> {
-    let (path, shells) = (std::env::current_exe().unwrap_or_default(), shells.to_string());
+    let (path, shells) = (own_program_path().unwrap_or_default(), shells.to_string());
     let [version, platform, outpost, shells] =
         [VERSION, std::env::consts::ARCH, OUTPOST_COMMAND, &shells].map(str::as_bytes);
     let call = [b"main", version, platform, path.as_os_str().as_bytes(), outpost, shells];
@@ -158,6 +159,6 @@ fn script(shells: usize) -> Vec<u8> {
 /// Worked out once, and only when some host has no Forte of its own.
 async fn own_digest() -> Result<&'static Digest, Cause> {
     static DIGEST: OnceCell<Digest> = OnceCell::const_new();
-    let compute = async || tokio::task::spawn_blocking(|| Digest::of(OWN_BINARY.as_ref())).await?;
+    let compute = async || tokio::task::spawn_blocking(|| Digest::of(&own_program())).await?;
     DIGEST.get_or_try_init(compute).await.map_err(Cause::OwnBinary)
 }

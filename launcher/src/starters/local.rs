@@ -11,7 +11,7 @@ use futures_util::{
 use super::{
     Failure, Launch, OUTPOST_COMMAND, Options, Outcome, Outpost, Starter, process::Process,
 };
-use crate::resources::is_this_host;
+use crate::{resources::is_this_host, system::own_program_path};
 
 pub(super) struct Local;
 
@@ -40,7 +40,7 @@ impl Starter for Local {
 
 async fn start(node: &DeclaredNode, launch: &Launch) -> Outcome {
     let host = &node.host.name;
-    let mut command = std::process::Command::new(std::env::current_exe().unwrap_or_default());
+    let mut command = std::process::Command::new(own_program_path().unwrap_or_default());
     // This process may have been called as `mpirun`.
     command.arg0("forte").arg(OUTPOST_COMMAND);
     let (process, pipes) = Process::spawn(command.into(), host.as_str(), &launch.observer)

@@ -65,7 +65,7 @@ impl<'a> Workers<'a> {
         };
         let seating = Json::of(&(std::process::id(), seating)).map_err(TorchrunError::Record)?;
         let mut args = std::env::args_os();
-        let mut command = Command::new("/proc/self/exe");
+        let mut command = Command::new(forte_launcher::system::own_program());
         command.arg0(args.next().unwrap_or_default()).args(args);
         let child = command.env(Seating::VARIABLE, seating.as_str()).kill_on_drop(true).spawn();
         let child = child.map_err(Error::io("start the workers"))?;

@@ -12,7 +12,10 @@
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, Read},
-    os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt},
+    os::unix::{
+        fs::{DirBuilderExt, FileExt, OpenOptionsExt},
+        net::UnixStream,
+    },
     path::{Path, PathBuf},
 };
 
@@ -20,7 +23,10 @@ use bytes::{Buf, BufMut};
 use forte_statemachine::{Attempt, JobId, RunId};
 use uuid::Uuid;
 
-use crate::node::{Error, wire::Home};
+use crate::{
+    node::{Error, socket, wire::Home},
+    system,
+};
 
 const MAGIC: [u8; 8] = *b"forteag1";
 const HEADER_BYTES: usize = 56;
@@ -56,21 +62,21 @@ impl Ledger {
         match file.try_lock() {
             Ok(()) => Self::load(directory, file).map_err(failed),
             Err(TryLockError::WouldBlock) => Err(Error::StateInUse(directory)),
-            Err(TryLockError::Error(cause)) => Err(failed(cause)),
+            Err(TryLockError::Error(cause)) => Err(failed(system::lock_refused("flock", cause))),
         }
     }
 
     fn load(directory: PathBuf, mut file: File) -> io::Result<Self> {
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        let mut ledger =
-            Self { boot: boot.trim().parse().map_err(io::Error::other)?, ..Self::in_memory() };
+        let boot = system::boot_id();
+        let mut ledger = Self { boot: boot.unwrap_or_default(), ..Self::in_memory() };
         let mut stored = Vec::new();
         file.read_to_end(&mut stored)?;
         if let Some((header, slots)) = stored.split_at_checked(HEADER_BYTES)
             && let Some(mut header) = header.strip_prefix(&MAGIC)
         {
             ledger.expired = JobId(header.get_u64_le());
-            if header.get_u128() == ledger.boot.as_u128() {
+            // Where the boot has no id, only a live shepherd proves that it is the same one.
+            if boot == Some(Uuid::from_u128(header.get_u128())) || has_live_shepherd(&directory) {
                 ledger.epoch = Uuid::from_u128(header.get_u128());
                 ledger.term = header.get_u64_le();
                 let run = |mut slot: &[u8]| RunId {
@@ -124,6 +130,11 @@ impl Ledger {
 /// Where the shepherds of a state directory listen.
 pub(super) fn sockets(directory: &Path) -> PathBuf {
     directory.join("shepherds")
+}
+
+fn has_live_shepherd(directory: &Path) -> bool {
+    let mut sockets = fs::read_dir(sockets(directory)).into_iter().flatten().flatten();
+    sockets.any(|entry| socket::at(&entry.path(), UnixStream::connect).is_ok())
 }
 
 #[cfg(test)]

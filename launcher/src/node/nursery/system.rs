@@ -3,7 +3,7 @@
 
 use std::{
     ffi::CStr,
-    fs::{self, File},
+    fs::File,
     io,
     mem::MaybeUninit,
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
@@ -12,6 +12,8 @@ use std::{
 };
 
 use rustix::process::{Pid, getpid, set_child_subreaper, setsid};
+
+use crate::system::{open_descriptors, refused};
 
 /// Runs `child` in a copy of this process, with every signal blocked. The copy exits when `child`
 /// returns, without running destructors or exit handlers.
@@ -35,8 +37,10 @@ pub(super) fn fork(child: impl FnOnce() -> io::Result<()>) -> io::Result<Pid> {
 /// Leaves the terminal and the process group, so that neither's signals arrive here, and lets go
 /// of everything inherited but `kept`, so that nobody waits on a pipe that this process holds.
 pub(super) fn detach(name: &CStr, kept: [BorrowedFd<'_>; 2]) -> io::Result<()> {
-    setsid()?;
-    rustix::thread::set_name(name)?;
+    // First, so that the agent is seen to go even if a later step fails.
+    close_all_but(&kept);
+    setsid().map_err(refused("setsid"))?;
+    let _ = rustix::thread::set_name(name);
     // Ranks inherit ignored signals, and could run an inherited handler just before their exec.
     for signal in 1..=libc::SIGRTMAX() {
         // SAFETY: the default action runs no code of ours. Signals that cannot be set are refused.
@@ -46,34 +50,36 @@ pub(super) fn detach(name: &CStr, kept: [BorrowedFd<'_>; 2]) -> io::Result<()> {
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
     rustix::stdio::dup2_stderr(&null)?;
-    drop(null);
-    close_all_but(kept)
+    adopt_orphans()
 }
 
 /// Finishes a fork of the nursery.
-pub(super) fn become_shepherd(kept: [BorrowedFd<'_>; 2]) -> io::Result<()> {
-    rustix::thread::set_name(c"forte-shepherd")?;
-    set_child_subreaper(Some(getpid()))?;
-    close_all_but(kept)
+pub(super) fn become_shepherd(connection: BorrowedFd<'_>) -> io::Result<()> {
+    let _ = rustix::thread::set_name(c"forte-shepherd");
+    close_all_but(&[connection]);
+    adopt_orphans()
 }
 
-fn close_all_but(kept: [BorrowedFd<'_>; 2]) -> io::Result<()> {
-    let [a, b] = kept.map(|fd| fd.as_raw_fd());
-    let (low, high) = (a.min(b), a.max(b));
-    for (first, last) in [(3, low - 1), (low + 1, high - 1), (high + 1, i32::MAX)] {
-        // SAFETY: this is a fork that ends in `_exit`, so the descriptors' owners never run again.
-        if first <= last && unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
-            // Linux before 5.9.
-            let open = fs::read_dir("/proc/self/fd")?.flatten();
-            let open: Vec<i32> =
-                open.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
-            for fd in open.into_iter().filter(|fd| (first..=last).contains(fd)) {
-                // SAFETY: as above.
-                unsafe { libc::close(fd) };
+fn adopt_orphans() -> io::Result<()> {
+    set_child_subreaper(Some(getpid())).map_err(refused("prctl(PR_SET_CHILD_SUBREAPER)"))
+}
+
+/// Closes every other descriptor but the standard streams.
+fn close_all_but(kept: &[BorrowedFd<'_>]) {
+    let mut kept: Vec<_> = kept.iter().map(AsRawFd::as_raw_fd).collect();
+    kept.sort_unstable();
+    let firsts = [3].into_iter().chain(kept.iter().map(|fd| fd + 1));
+    let lasts = kept.iter().map(|fd| fd - 1).chain([i32::MAX]);
+    let mut gaps = firsts.zip(lasts).filter(|(first, last)| first <= last);
+    // SAFETY: this is a fork that ends in `_exit`, so the descriptors' owners never run again.
+    unsafe {
+        // Linux has `close_range` since 5.9.
+        if !gaps.all(|(first, last)| libc::syscall(libc::SYS_close_range, first, last, 0) == 0) {
+            for fd in open_descriptors().into_iter().filter(|fd| !kept.contains(fd)) {
+                libc::close(fd);
             }
         }
     }
-    Ok(())
 }
 
 /// Becomes readable when a child ends. SIGCHLD must be blocked, as it is after [`fork`].

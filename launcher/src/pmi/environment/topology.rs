@@ -3,16 +3,14 @@
 use std::{
     cell::OnceCell,
     fs::{self, File},
-    io,
-    os::fd::AsRawFd,
-    path::Path,
+    io::{self, Read, Write},
+    os::{
+        fd::OwnedFd,
+        unix::{fs::OpenOptionsExt, net::UnixStream},
+    },
+    path::{Path, PathBuf},
     process::{self, Stdio},
-};
-
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    fs::{MemfdFlags, memfd_create},
-    process::{Pid, PidfdFlags, pidfd_open},
+    time::Duration,
 };
 
 use super::Command;
@@ -20,13 +18,15 @@ use super::Command;
 const TOOL: &str = "bin/lstopo-no-graphics";
 /// The objects that MPICH itself would keep.
 const OPTIONS: [&str; 5] = ["--whole-io", "--no-icaches", "--of", "xml", "-"];
-/// The shepherd does nothing else meanwhile.
-const PATIENCE: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+/// How long the tool may be silent. The shepherd does nothing else meanwhile.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// The tool, and its output once a rank has asked for that.
 pub(in crate::pmi) struct TopologyFile {
     tool: process::Command,
-    file: OnceCell<Option<File>>,
+    /// Where to put the output. The server chooses that, and deletes the file.
+    pub destination: PathBuf,
+    is_written: OnceCell<bool>,
 }
 
 impl TopologyFile {
@@ -41,7 +41,7 @@ impl TopologyFile {
         let mut tool = process::Command::new(places.find(|tool| tool.is_file())?);
         tool.args(OPTIONS).env_clear().envs(command.variables).envs(settings.iter().cloned());
         tool.stdin(Stdio::null()).stderr(Stdio::null());
-        Some(Self { tool, file: OnceCell::new() })
+        Some(Self { tool, destination: PathBuf::new(), is_written: OnceCell::new() })
     }
 
     pub(super) fn tool(&self) -> &Path {
@@ -50,18 +50,37 @@ impl TopologyFile {
 
     /// Where ranks can read it. The first call runs the tool; if that fails, they do without.
     pub fn path(&mut self) -> Option<String> {
-        let file = self.file.get_or_init(|| output_of(&mut self.tool).ok().flatten()).as_ref()?;
-        Some(format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd()))
+        let mut write = || {
+            let xml = output_of(&mut self.tool)?;
+            let mut options = File::options();
+            options
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(&self.destination)?
+                .write_all(&xml)
+        };
+        let is_there =
+            *self.is_written.get_or_init(|| write().is_ok()) && self.destination.exists();
+        // A PMI-1 value cannot hold a space.
+        let path = self.destination.to_str().filter(|path| is_there && !path.contains([' ', '\n']));
+        path.map(Into::into)
     }
 }
 
-fn output_of(tool: &mut process::Command) -> io::Result<Option<File>> {
-    let file = File::from(memfd_create(c"topology.xml", MemfdFlags::CLOEXEC)?);
-    let mut child = tool.stdout(file.try_clone()?).spawn()?;
-    let ended = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())
-        .and_then(|child| poll(&mut [PollFd::new(&child, PollFlags::IN)], Some(&PATIENCE)));
-    if ended != Ok(1) {
+fn output_of(tool: &mut process::Command) -> io::Result<Vec<u8>> {
+    let (mut ours, theirs) = UnixStream::pair()?;
+    ours.set_read_timeout(Some(PATIENCE))?;
+    let child = tool.stdout(OwnedFd::from(theirs)).spawn();
+    // The command holds the other end too.
+    tool.stdout(Stdio::null());
+    let (mut child, mut output) = (child?, Vec::new());
+    let read = ours.read_to_end(&mut output);
+    if read.is_err() {
         child.kill()?;
     }
-    Ok(child.wait()?.success().then_some(file))
+    match child.wait()? {
+        status if status.success() => read.map(|_| output),
+        status => Err(io::Error::other(status.to_string())),
+    }
 }

@@ -1,6 +1,9 @@
-//! Asks the kernel who owns the other end of a loopback TCP connection. See sock_diag(7).
+//! Asks the kernel who owns the other end of a loopback TCP connection.
+//!
+//! sock_diag(7) is quick, but gVisor lacks it and containers may forbid it. `/proc/net/tcp` lists
+//! every socket of the machine.
 
-use std::{io, net::SocketAddrV4};
+use std::{fs, io, net::SocketAddrV4};
 
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
@@ -10,9 +13,44 @@ const HEADER_BYTES: usize = 16;
 /// Where `idiag_state` and `idiag_uid` are in an `inet_diag_msg`.
 const STATE_OFFSET: usize = 1;
 const UID_OFFSET: usize = 64;
+/// The table is read a page at a time, and may skip a socket when others close meanwhile.
+const TABLE_READS: usize = 3;
 
 /// The user whose open socket at `peer` is connected to `server`, if there is one.
 pub(super) fn owner(peer: SocketAddrV4, server: SocketAddrV4) -> io::Result<Option<u32>> {
+    let refusal = match by_netlink(peer, server) {
+        Ok(Some(user)) => return Ok(Some(user)),
+        // A kernel without its `tcp_diag` module finds no socket at all, not even our own end.
+        Ok(None) if matches!(by_netlink(server, peer), Ok(Some(_))) => return Ok(None),
+        Ok(None) => io::ErrorKind::Unsupported.into(),
+        Err(error) => error,
+    };
+    let failed = |error| {
+        io::Error::other(format!(
+            "to see whose it is, Forte needs socket(AF_NETLINK) with sock_diag ({refusal}) \
+             or /proc/net/tcp ({error})"
+        ))
+    };
+    for _ in 0..TABLE_READS {
+        let table = fs::read_to_string("/proc/net/tcp").map_err(failed)?;
+        if let Some(user) = in_table(&table, peer, server) {
+            return Ok(Some(user));
+        }
+    }
+    Ok(None)
+}
+
+fn in_table(table: &str, peer: SocketAddrV4, server: SocketAddrV4) -> Option<u32> {
+    let text = |end: SocketAddrV4| {
+        format!("{:08X}:{:04X}", u32::from_ne_bytes(end.ip().octets()), end.port())
+    };
+    let wanted = format!(" {} {} {TCP_ESTABLISHED:02X} ", text(peer), text(server));
+    let (_, rest) = table.split_once(&wanted)?;
+    // The queues, the timer and the retransmissions come first.
+    rest.split_whitespace().nth(3)?.parse().ok()
+}
+
+fn by_netlink(peer: SocketAddrV4, server: SocketAddrV4) -> io::Result<Option<u32>> {
     let address = |end: SocketAddrV4| [end.ip().octets(), [0; 4], [0; 4], [0; 4]].concat();
     let request = [
         &[libc::AF_INET as u8, libc::IPPROTO_TCP as u8, 0, 0][..],
@@ -63,8 +101,12 @@ mod tests {
         else {
             panic!("not IPv4")
         };
-        assert_eq!(owner(peer, server).unwrap(), Some(rustix::process::geteuid().as_raw()));
+        let both_ways = || {
+            let table = fs::read_to_string("/proc/net/tcp").unwrap();
+            [owner(peer, server).unwrap(), in_table(&table, peer, server)]
+        };
+        assert_eq!(both_ways(), [Some(rustix::process::geteuid().as_raw()); 2]);
         drop(client);
-        assert_eq!(owner(peer, server).unwrap(), None);
+        assert_eq!(both_ways(), [None; 2]);
     }
 }

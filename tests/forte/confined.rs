@@ -1,0 +1,1 @@
+//! Older and confined machines: Forte works there, or fails at once and names what it lacks.
