@@ -5,7 +5,7 @@ use std::{io, path::PathBuf};
 use forte_launcher::resources::ResourceError;
 use forte_statemachine::{
     NodeName, SpecError,
-    placement::{InputError, PlacementError, PolicyError},
+    placement::{InputError, Lookalike, PlacementError, PolicyError},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -25,8 +25,16 @@ pub enum UsageError {
     Conflict(&'static str),
     #[error("{}:{line}: {cause}", path.display())]
     AppFile { path: PathBuf, line: usize, cause: Box<Self> },
-    #[error("a quotation is not closed, or the line is not UTF-8 text")]
+    #[error(
+        "a quotation is not closed, or the line ends in a backslash; give each program one line"
+    )]
     AppLine,
+    #[error("this is not plain text; save the file as UTF-8")]
+    NotText,
+    #[error("{word:?}: {found}")]
+    Lookalike { word: String, found: Lookalike },
+    #[error("{word:?}: {found}, or put it within plain quotes if it is meant")]
+    UnquotedLookalike { word: String, found: Lookalike },
     #[error("{host} is not in this job's allocation, which has {allocated}")]
     NotAllocated { host: NodeName, allocated: String },
     #[error("cannot tell the current directory: {0}")]

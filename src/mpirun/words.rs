@@ -1,14 +1,16 @@
 //! Splitting a command line into programs, each with its options and arguments.
 
+mod app_file;
+
 use std::{
     ffi::{OsStr, OsString},
     os::unix::ffi::OsStrExt,
     path::Path,
 };
 
-use forte_launcher::resources::read_text;
-use forte_statemachine::placement::numbered_lines;
+use forte_statemachine::placement::Lookalike;
 
+pub use self::app_file::read_app_file;
 use super::{
     UsageError,
     options::{self, Opt},
@@ -49,6 +51,11 @@ pub fn split(args: &[OsString]) -> Result<Vec<Segment>, UsageError> {
             b"--" if in_options => in_options = false,
             [b'-', _, ..] if in_options => segment.options.push(read_option(arg, &mut args)?),
             word => {
+                let text = arg.to_str().filter(|_| in_options).unwrap_or_default();
+                if text.chars().next().and_then(Lookalike::of).is_some() && !Path::new(arg).exists()
+                {
+                    refuse_lookalike(text)?;
+                }
                 in_options = false;
                 segment.argv.push(OsStr::from_bytes(unescaped(word)).into());
             }
@@ -79,6 +86,7 @@ fn read_option(arg: &OsStr, rest: &mut std::slice::Iter<OsString>) -> Result<Giv
     }
     let name = spelling.strip_prefix("--").unwrap_or(&spelling[1..]).replace('_', "-");
     let Some(option) = options::find(&name) else {
+        refuse_lookalike(&spelling)?;
         return Err(UsageError::UnknownOption {
             nearest: options::nearest(&name),
             given: spelling,
@@ -102,28 +110,8 @@ fn read_option(arg: &OsStr, rest: &mut std::slice::Iter<OsString>) -> Result<Giv
     }
 }
 
-/// Hands `read` the programs of an app file: a command line on each line, quoted as in a shell.
-pub fn read_app_file(
-    path: &Path,
-    mut read: impl FnMut(&Segment) -> Result<(), UsageError>,
-) -> Result<(), UsageError> {
-    let text = read_text("app file", path)?;
-    for (line, content) in numbered_lines(&text) {
-        let mut read_line = || {
-            let is_text = |word: &String| !word.contains(['\0', char::REPLACEMENT_CHARACTER]);
-            let words = shlex::split(content).filter(|words| words.iter().all(is_text));
-            let words: Vec<_> =
-                words.ok_or(UsageError::AppLine)?.into_iter().map(OsString::from).collect();
-            // Hydra's files may also end a line with the separator.
-            let is_blank =
-                |segment: &Segment| segment.options.is_empty() && segment.argv.is_empty();
-            split(&words)?.iter().filter(|segment| !is_blank(segment)).try_for_each(&mut read)
-        };
-        read_line().map_err(|cause| UsageError::AppFile {
-            path: path.into(),
-            line,
-            cause: cause.into(),
-        })?;
-    }
-    Ok(())
+/// Refuses a word that was meant as an option, but was pasted from typeset text.
+fn refuse_lookalike(word: &str) -> Result<(), UsageError> {
+    let found = Lookalike::first_in(word);
+    found.map_or(Ok(()), |found| Err(UsageError::Lookalike { word: word.into(), found }))
 }

@@ -19,6 +19,7 @@ pub mod hostlist;
 mod input;
 mod layout;
 mod listed;
+mod lookalike;
 mod mappers;
 mod node;
 mod plan;
@@ -39,6 +40,7 @@ mod topology;
 
 pub use error::PlacementError;
 pub use input::{InputError, LineError, numbered_lines};
+pub use lookalike::Lookalike;
 pub use node::{GPU, NodeSpec, Usage};
 pub use plan::{AppPlan, DeclaredNode, Host, Mapper, Plan, Policy, RankEntry};
 pub use policy::{BindTo, MapBy, PolicyError, RankBy};

@@ -1,6 +1,6 @@
 //! What host lists, hostfiles and rankfiles have in common: lines, settings and errors.
 
-use super::{PolicyError, hostlist::MAX_HOSTS};
+use super::{Lookalike, PolicyError, hostlist::MAX_HOSTS};
 use crate::{NodeName, Rank};
 
 /// Why a host list, or one line of a file, cannot be read.
@@ -9,6 +9,8 @@ use crate::{NodeName, Rank};
 pub enum InputError {
     #[error("this is not plain text; save the file as UTF-8")]
     NotText,
+    #[error(transparent)]
+    Lookalike(#[from] Lookalike),
     #[error("{0:?} is not a host name or address; a name has letters, digits, '.', '-' and '_'")]
     HostName(String),
     #[error("{0:?} is not a user name")]
@@ -65,6 +67,10 @@ pub(super) fn each_line(
     for (line, content) in numbered_lines(text) {
         let end = [content.find('#'), content.find("//")].into_iter().flatten().min();
         let content = content[..end.unwrap_or(content.len())].trim();
+        // Any kind of space parts words here, since no name can hold one.
+        if let Some(lookalike) = content.split_whitespace().find_map(Lookalike::first_in) {
+            return Err(LineError { line, cause: lookalike.into() });
+        }
         if !content.is_empty() {
             read(content, line).map_err(|cause| LineError { line, cause })?;
         }

@@ -67,3 +67,37 @@ fn a_cmake_project_passes_ctest_with_the_link_as_its_mpiexec() {
         );
     }
 }
+
+#[test]
+fn typeset_characters_are_named_with_their_file_and_line() {
+    let site = Site::standalone();
+    for (line, cause) in [
+        ("-n 1 echo “two words”", "a curly quote"),
+        ("-n 1 echo \"two words”", "a curly quote"),
+        ("-n 1 -x A=‘b c’ true", "a curly quote"),
+        ("-n 1 echo a\u{a0}b", "a no-break space"),
+        ("-n\u{202f}1 true", "a no-break space"),
+        ("–n 1 true", "an en dash"),
+        ("-n 1 ls —all", "an em dash"),
+        ("-n 1 echo −1", "a typographic dash"),
+        ("-n 1 true\u{200b}", "an invisible character"),
+        ("-n 1 echo \\", "a backslash"),
+    ] {
+        site.write("apps", format!("-n 1 true\n{line}\n"));
+        site.forte("run --app apps").finish().exits(2).says("apps:2: ").says(cause);
+    }
+    site.write("hosts", "localhost\u{a0}slots=2\nlocalhost–2\n");
+    site.forte("run --dry-run --hostfile hosts true")
+        .finish()
+        .exits(2)
+        .says("hosts:2: this has an en");
+    site.write("ranks", "rank 0=localhost slot=0–1\n");
+    site.forte("run --dry-run --rankfile ranks true")
+        .finish()
+        .exits(2)
+        .says("ranks:1: this has an en");
+    site.forte("run –n 1 true").finish().exits(2).says("an en dash");
+
+    site.write("apps", "\u{a0}-n 1 echo '“a” –' \\– d’Arc # “why” – not\u{a0}\n");
+    assert_eq!(site.forte("run --app apps").finish().ok().stdout, "“a” – – d’Arc\n");
+}
