@@ -1,6 +1,7 @@
 //! `forte events`: the event stream as text, or handed to a command.
 
 use std::{
+    collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
     process::{ExitCode, ExitStatus, Stdio},
@@ -9,7 +10,7 @@ use std::{
 use forte_api::{EventQuery, ReceivedEvent};
 use forte_registry::Seq;
 use forte_statemachine::JobId;
-use serde_json::{Map, Value};
+use serde_json::value::RawValue;
 use tokio::io::AsyncWriteExt;
 
 use crate::{
@@ -20,6 +21,9 @@ use crate::{
 };
 
 const JOB_ENDED: &str = "job.ended";
+
+/// An event's fields, each as it was written.
+type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -116,12 +120,12 @@ fn read_cursor(file: &Path) -> Result<Option<Seq>> {
 
 /// Runs the user's command. Nothing from the event becomes part of its text.
 async fn hand_over(command: &str, event: &ReceivedEvent) -> Result<()> {
-    let job = event.parse::<Value>()?["job"].as_u64();
+    let job = event.parse::<Fields>()?.remove("job");
     let mut child = tokio::process::Command::new("/bin/sh")
         .args(["-c", command])
         .env("FORTE_EVENT_SEQ", event.seq.to_string())
         .env("FORTE_EVENT_TYPE", event.kind())
-        .env("FORTE_EVENT_JOB", job.map(|job| job.to_string()).unwrap_or_default())
+        .env("FORTE_EVENT_JOB", job.map_or("", RawValue::get))
         .stdin(Stdio::piped())
         .spawn()
         .map_err(Error::io("start the command"))?;
@@ -136,11 +140,11 @@ async fn hand_over(command: &str, event: &ReceivedEvent) -> Result<()> {
 }
 
 /// One line: number, time and type, then the other fields in brief.
-fn describe(mut event: Map<String, Value>) -> String {
+fn describe(mut event: Fields) -> String {
     const WIDEST_VALUE: usize = 100;
-    let text = |value: Value| match value {
-        Value::String(text) => plain(&text),
-        other => plain(&other.to_string()),
+    let text = |value: &RawValue| match serde_json::from_str::<String>(value.get()) {
+        Ok(string) => plain(&string),
+        Err(_) => plain(value.get()),
     };
     let mut take = |field| event.remove(field).map(text);
     let [seq, time, kind] = ["seq", "time", "type"].map(|field| take(field).unwrap_or_default());

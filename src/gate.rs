@@ -4,11 +4,10 @@ use std::process::ExitCode;
 
 use forte_api::{Arrive, GatePage, GateQuery};
 use forte_statemachine::{GateName, JobId, Rank, Span};
-use serde_json::json;
 
 use crate::{
     context::{Context, all_pages},
-    error::Result,
+    error::{Error, Result},
     jobs::gate_table,
     registry::parse_value,
 };
@@ -55,11 +54,13 @@ impl GateCommand {
         let client = context.client()?;
         match self {
             Self::Wait { name, timeout, data, job, rank } => {
-                let data = json!(data.as_deref().map(parse_value).transpose()?);
+                let data = data.as_deref().map(parse_value).transpose()?;
                 let passage = client.arrive(job, &name, &Arrive { rank, timeout, data }).await?;
+                let brought =
+                    serde_json::to_string(&passage.data).map_err(Error::io("write JSON"))?;
                 context.report(&passage, |passage| match passage.data.is_empty() {
                     true => String::new(),
-                    false => format!("{}\n", json!(passage.data)),
+                    false => brought + "\n",
                 })?;
             }
             Self::Release { name, job } => {

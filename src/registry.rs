@@ -7,7 +7,7 @@ mod trigger;
 use forte_registry::Json;
 
 pub use self::{kv::Kv, trigger::TriggerCommand};
-use crate::error::{TIMED_OUT, USAGE};
+use crate::error::{OWN_FAILURE, TIMED_OUT, USAGE};
 
 /// A failure that is found before, or instead of, a server's answer.
 #[derive(Debug, thiserror::Error)]
@@ -22,6 +22,8 @@ pub enum RegistryError {
     Input(std::io::Error),
     #[error("the trigger {0} has not fired in time")]
     TimedOut(String),
+    #[error("more keys matched than the trigger {0} could carry; read them with `forte kv list`")]
+    Truncated(String),
 }
 
 impl RegistryError {
@@ -30,6 +32,7 @@ impl RegistryError {
         match self {
             Self::Value(_) | Self::Transaction(_) | Self::Input(_) => ("invalid-input", USAGE),
             Self::TimedOut(_) => ("timeout", TIMED_OUT),
+            Self::Truncated(_) => ("truncated", OWN_FAILURE),
         }
     }
 }

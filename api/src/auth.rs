@@ -5,12 +5,16 @@
 
 use axum::extract::FromRequestParts;
 use forte_launcher::{Principal, reader_token};
-use forte_registry::net::Token;
+use forte_registry::{RequestId, net::Token};
 use forte_statemachine::JobId;
 use http::{HeaderMap, StatusCode, header, request::Parts};
 use uuid::Uuid;
 
-use crate::{ApiError, client::IDEMPOTENCY_KEY, server::Api};
+use crate::{
+    ApiError,
+    client::{IDEMPOTENCY_KEY, POSITION},
+    server::Api,
+};
 
 /// The holder of any good token.
 pub(crate) struct Caller(pub Principal);
@@ -22,13 +26,13 @@ pub(crate) struct Observer;
 pub(crate) struct Writer {
     pub principal: Principal,
     /// The same for every repeat of this write, if the caller gave an idempotency key.
-    pub request: Uuid,
+    pub request: RequestId,
 }
 
 /// The cluster's owner.
 pub(crate) struct Owner {
     /// As in [`Writer::request`].
-    pub request: Uuid,
+    pub request: RequestId,
 }
 
 /// The owner, asking for the token that only reads.
@@ -101,7 +105,7 @@ impl FromRequestParts<Api> for Writer {
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, ApiError> {
         match Caller::from_request_parts(parts, api).await?.0 {
             Principal::Reader => Err(ApiError::forbidden("this token only reads")),
-            principal => Ok(Self { request: request_id(&principal, parts), principal }),
+            principal => Ok(Self { request: request_id(&principal, parts)?, principal }),
         }
     }
 }
@@ -111,7 +115,7 @@ impl FromRequestParts<Api> for Owner {
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, ApiError> {
         match Caller::from_request_parts(parts, api).await?.0 {
-            Principal::Owner => Ok(Self { request: request_id(&Principal::Owner, parts) }),
+            Principal::Owner => Ok(Self { request: request_id(&Principal::Owner, parts)? }),
             _ => Err(ApiError::forbidden("this takes the owner's token, from cluster.json")),
         }
     }
@@ -128,16 +132,21 @@ impl FromRequestParts<Api> for Lender {
 
 /// A key counts within one caller, method and target, so that no caller can be handed another's
 /// reply, or one that was meant for a different request.
-fn request_id(principal: &Principal, parts: &Parts) -> Uuid {
+fn request_id(principal: &Principal, parts: &Parts) -> Result<RequestId, ApiError> {
     let key = parts.headers.get(IDEMPOTENCY_KEY).filter(|key| !key.is_empty());
-    let Some(key) = key else { return Uuid::new_v4() };
+    let Some(key) = key else { return Ok(RequestId::once()) };
     let caller = match principal {
         Principal::Rank(run) => Uuid::from_u64_pair(run.job.0, run.attempt.0.into()),
         Principal::Owner | Principal::Reader => Uuid::max(),
     };
     let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
     let name = [parts.method.as_str().as_bytes(), target.as_bytes(), key.as_bytes()].join(&b' ');
-    Uuid::new_v5(&caller, &name)
+    let uuid = Uuid::new_v5(&caller, &name);
+    let Some(position) = parts.headers.get(POSITION) else { return Ok(RequestId::keyed(uuid)) };
+    let began = position.to_str().ok().and_then(|position| position.parse().ok());
+    began.map(|began| RequestId::dated(uuid, began)).ok_or_else(|| {
+        ApiError::invalid("invalid-header", "Forte-Position must be as GET /v1/position gave it")
+    })
 }
 
 /// Whether a key, trigger or lease of this name lies in a segment that is open to `principal`.

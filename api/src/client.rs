@@ -22,7 +22,7 @@ use std::{
 
 use bytes::Bytes;
 use forte_registry::net::{Dialer, Endpoint, Token};
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
@@ -32,13 +32,16 @@ pub use self::{
     error::ClientError,
 };
 use self::{connection::Connection, server::Server};
-use crate::{error::DISK_FULL, registry::OpenBatch};
+use crate::{error::DISK_FULL, position::KnownPosition, registry::OpenBatch};
 
 /// In a follower's replies: the leader's endpoint, which saves the client a hop.
 pub(crate) const LEADER: HeaderName = HeaderName::from_static("forte-leader");
 
 /// Marks the repeats of a write as one.
 pub(crate) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+
+/// In replies to writes, how far the log has come. In a write, how far it had before the first try.
+pub(crate) const POSITION: HeaderName = HeaderName::from_static("forte-position");
 
 /// How long a request keeps trying, unless the client or the call says otherwise.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -52,6 +55,7 @@ pub struct Client {
     servers: Arc<[Server]>,
     preferred: Arc<AtomicUsize>,
     patience: Duration,
+    position: Arc<KnownPosition>,
     pub(crate) batch: Arc<OpenBatch>,
 }
 
@@ -59,7 +63,8 @@ impl Client {
     /// A client of the servers at `endpoints`, with the dialer's token. Connects on first use.
     pub fn new(endpoints: impl IntoIterator<Item = Endpoint>, dialer: Dialer) -> Self {
         let servers = endpoints.into_iter().map(|at| Server::new(at, dialer.clone())).collect();
-        Self { servers, preferred: Arc::default(), patience: PATIENCE, batch: Arc::default() }
+        let (preferred, position, batch) = Default::default();
+        Self { servers, preferred, patience: PATIENCE, position, batch }
     }
 
     /// Keeps trying for this long after a request first fails; 15 s by default. With zero, each
@@ -91,11 +96,37 @@ impl Client {
     /// As [`fetch`](Self::fetch), with the server that answered.
     pub(crate) async fn fetch_with_source(
         &self,
-        call: Call,
+        mut call: Call,
     ) -> Result<(&Endpoint, Bytes), ClientError> {
-        let (index, (headers, body)) = self.retry(&call, |server| server.fetch(&call)).await?;
-        self.follow_hint(&headers);
+        if call.dated {
+            call.began = self.position(call.patient).await?;
+        }
+        let (index, body) = self.exchange(&call).await?;
         Ok((self.servers[index].endpoint(), body))
+    }
+
+    /// Gives the body of the reply, and the index of the server that sent it.
+    async fn exchange(&self, call: &Call) -> Result<(usize, Bytes), ClientError> {
+        let (index, (mut headers, body)) = self.retry(call, |server| server.fetch(call)).await?;
+        self.follow_hint(&headers);
+        if let Some(position) = headers.remove(POSITION) {
+            self.position.set(position);
+        }
+        Ok((index, body))
+    }
+
+    /// The date for a write that begins now. A client that is busy knows it from its replies.
+    async fn position(&self, patient: bool) -> Result<Option<HeaderValue>, ClientError> {
+        if let Some(position) = self.position.recent() {
+            return Ok(Some(position));
+        }
+        let mut call = Call::get("/v1/position");
+        call.patient = patient;
+        match Box::pin(self.exchange(&call)).await {
+            // Without a date, the write's key is kept like a caller's. It says best what is wrong.
+            Ok(_) | Err(ClientError::Refused(_)) => Ok(self.position.recent()),
+            Err(error) => Err(error),
+        }
     }
 
     /// Makes a request whose reply is read as it comes. Only the opening is retried: after a

@@ -57,6 +57,19 @@ pub(crate) fn resumed_after(headers: &HeaderMap) -> Result<Option<Seq>, ApiError
     })
 }
 
+/// A place that the cluster has not reached is another cluster's, or from before a restore.
+/// Waiting for it would skip the events up to there.
+pub(crate) fn refuse_future(after: Option<Seq>, latest: Seq) -> Result<(), ApiError> {
+    let Some(after) = after.filter(|after| *after > latest) else { return Ok(()) };
+    Err(ApiError::conflict(
+        "unknown-event",
+        format!(
+            "there is no event {after}: the latest is {latest}. The number may be from another \
+             cluster, or from before a restore; read the current state and go on from there"
+        ),
+    ))
+}
+
 /// Follow events
 ///
 /// Each message has `id: SEQ`, `event: TYPE` and one line of JSON. A message with an id alone
@@ -75,6 +88,7 @@ async fn follow_events(
     let registry = api.runtime.registry();
     let asked = resumed_after(&headers)?.or(query.after);
     registry.barrier().await?;
+    refuse_future(asked, registry.seq())?;
     if let Some(job) = query.job {
         api.authorize(&principal, job).await?;
     }

@@ -7,12 +7,11 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use forte_launcher::Request;
-use forte_registry::Seq;
+use forte_registry::{self as registry, Seq};
 use forte_statemachine::{
     Arrival, Command, GateName, GateState, Job, JobId, Rank, RankSet, Round, Span, Time,
 };
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use uuid::Uuid;
@@ -118,8 +117,8 @@ pub struct Arrive {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Span>,
     /// What to hand every rank when it opens.
-    #[serde(default, skip_serializing_if = "Value::is_null")]
-    pub data: Value,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub data: Option<registry::Json>,
 }
 
 /// A round that has opened.
@@ -130,7 +129,7 @@ pub struct Passage {
     pub gate: GateView,
     /// What the ranks brought, by rank. A rank that brought nothing is left out.
     #[schema(value_type = Object)]
-    pub data: BTreeMap<Rank, Value>,
+    pub data: BTreeMap<Rank, registry::Json>,
 }
 
 /// A round that has failed: the error object, with the round's fields beside it.
@@ -174,18 +173,19 @@ async fn arrive(
     api.authorize(&writer.principal, id).await?;
     // A job's ranks share one token, and may well choose the same key.
     let request = Request {
-        id: Uuid::new_v5(&writer.request, &rank.0.to_be_bytes()),
+        id: writer.request.part(Uuid::new_v5(&writer.request.uuid, &rank.0.to_be_bytes())),
         principal: writer.principal,
     };
-    let arrival = Arrival { gate: gate.clone(), rank, timeout, data };
+    let data = data.map(|data| data.as_str().parse()).transpose().map_err(ApiError::internal)?;
+    let arrival = Arrival { gate: gate.clone(), rank, timeout, data, request: None };
     let forte_launcher::Passage { size, round, .. } =
         api.long_wait(api.runtime.arrive(request, id, arrival)).await?;
     let was_held = round.failure.as_ref().is_some_and(|failure| failure.missing.is_empty());
     let view = GateView::of(&gate, &round, size, was_held);
     let Some(failure) = round.failure else {
-        return Ok(
-            Json(Passage { gate: view, data: round.data.into_iter().collect() }).into_response()
-        );
+        let data = round.data.iter().map(|(rank, data)| Ok((*rank, data.as_str().parse()?)));
+        let data = data.collect::<serde_json::Result<_>>().map_err(ApiError::internal)?;
+        return Ok(Json(Passage { gate: view, data }).into_response());
     };
     let (code, what) = if failure.timed_out {
         ("gate-timeout", "timed out")
@@ -213,7 +213,7 @@ async fn release_gate(
 }
 
 fn order(id: JobId, gate: &GateName, verb: &str) -> Call {
-    Call::post(format!("/v1/jobs/{id}/gates/{}/{verb}", segment(&gate.to_string())))
+    Call::post(format!("/v1/jobs/{id}/gates/{}/{verb}", segment(&gate.to_string()))).dated()
 }
 
 impl Client {

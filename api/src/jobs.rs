@@ -234,7 +234,7 @@ async fn get_plan(
 impl Client {
     /// Submits a job. It runs once, whatever fails over meanwhile.
     pub async fn submit(&self, spec: &JobSpec) -> Result<JobView, ClientError> {
-        self.call(Call::post("/v1/jobs").json(spec)?).await
+        self.call(Call::post("/v1/jobs").json(spec)?.dated()).await
     }
 
     /// A job as it is now.

@@ -27,6 +27,7 @@ mod metrics;
 mod nodes;
 mod output;
 mod page;
+mod position;
 mod registry;
 mod server;
 

@@ -11,7 +11,7 @@ use std::{
 
 use axum::{extract::State, response::IntoResponse};
 use forte_registry::{Event, Filter, Seq};
-use forte_statemachine::{Attempt, GateName, JobId, JobState, NodeState, Time};
+use forte_statemachine::{Attempt, Change, GateName, JobEvent, JobId, JobState, NodeState, Time};
 use http::header;
 use prometheus_client::{
     encoding::text::encode,
@@ -23,7 +23,6 @@ use prometheus_client::{
     },
     registry::{Registry, Unit},
 };
-use serde::Deserialize;
 use utoipa_axum::routes;
 
 use crate::{
@@ -44,17 +43,6 @@ pub(crate) struct Tally {
     gate_seconds: Histogram,
     /// When each round that has not settled saw its first arrival.
     rounds: BTreeMap<(JobId, Attempt, GateName, u32), Time>,
-}
-
-#[derive(Deserialize)]
-#[serde(tag = "type")]
-enum Counted {
-    #[serde(rename = "gate.arrived")]
-    Arrived { job: JobId, attempt: Attempt, gate: GateName, round: u32 },
-    #[serde(rename = "gate.opened", alias = "gate.failed")]
-    Settled { job: JobId, attempt: Attempt, gate: GateName, round: u32 },
-    #[serde(rename = "job.ended")]
-    Ended { state: JobState },
 }
 
 impl Tally {
@@ -93,19 +81,28 @@ impl Tally {
 
     fn count(&mut self, event: &Event) {
         let now = Time(event.time);
-        match serde_json::from_slice(event.json()) {
-            Ok(Counted::Arrived { job, attempt, gate, round }) => {
+        if !matches!(
+            event.header().kind,
+            "gate.arrived" | "gate.opened" | "gate.failed" | "job.ended"
+        ) {
+            return;
+        }
+        let Ok(JobEvent { change, job, attempt }) = serde_json::from_slice(event.json()) else {
+            return;
+        };
+        match change {
+            Change::Arrived { gate, round, .. } => {
                 self.rounds.entry((job, attempt, gate, round)).or_insert(now);
             }
-            Ok(Counted::Settled { job, attempt, gate, round }) => {
+            Change::Opened { gate, round } | Change::GateFailed { gate, round, .. } => {
                 if let Some(since) = self.rounds.remove(&(job, attempt, gate, round)) {
                     self.gate_seconds.observe(seconds_between(since, now));
                 }
             }
-            Ok(Counted::Ended { state }) => {
+            Change::Ended { state, .. } => {
                 self.jobs_ended.get_or_create(&[("state", state.to_string())]).inc();
             }
-            Err(_) => {}
+            _ => {}
         }
     }
 

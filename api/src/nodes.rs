@@ -225,16 +225,16 @@ impl Client {
 
     /// Has a node take no new jobs.
     pub async fn drain_node(&self, name: &str) -> Result<NodeView, ClientError> {
-        self.call(Call::post(path(name, "/drain"))).await
+        self.call(Call::post(path(name, "/drain")).dated()).await
     }
 
     /// Lets a drained node take jobs again.
     pub async fn resume_node(&self, name: &str) -> Result<NodeView, ClientError> {
-        self.call(Call::post(path(name, "/resume"))).await
+        self.call(Call::post(path(name, "/resume")).dated()).await
     }
 
     /// Forgets a lost node that holds no jobs.
     pub async fn remove_node(&self, name: &str) -> Result<(), ClientError> {
-        self.fetch(Call::delete(path(name, ""))).await.map(drop)
+        self.fetch(Call::delete(path(name, "")).dated()).await.map(drop)
     }
 }

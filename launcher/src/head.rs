@@ -21,11 +21,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use forte_registry::Leadership;
+use forte_registry::{Leadership, RequestId};
 use forte_statemachine::{Fact, Job, JobSpec, RunId, State, Step, Time};
 use parking_lot::Mutex;
 use tokio::time::{Instant, MissedTickBehavior};
-use uuid::Uuid;
 
 pub(crate) use self::{agents::Agents, schedule::admit, serve::serve_agent};
 use self::{inbox::Inbox, liveness::Liveness};
@@ -154,7 +153,7 @@ async fn propose(runtime: &Runtime, term: &Term) {
         let taken = term.inbox.take(BATCH);
         runtime.view(|state| facts.extend(taken.facts(state)));
         if !facts.is_empty() {
-            if let Err(error) = runtime.registry().propose(Uuid::new_v4(), facts).await {
+            if let Err(error) = runtime.registry().propose(RequestId::once(), facts).await {
                 tracing::warn!(%error, "the head could not write to the log");
                 term.inbox.put_back(taken);
                 schedule = schedule::Schedule::default();

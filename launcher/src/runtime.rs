@@ -4,24 +4,27 @@
 //! with the same request id.
 
 mod access;
+mod gates;
 mod history;
 mod submit;
 
 use std::{sync::Arc, time::Duration};
 
 use forte_registry::{
-    Registry,
+    Registry, RequestId,
     net::{Channel, Token},
     raft::{Member, Replica},
 };
 use forte_statemachine::{
-    Accepted, Arrival, Attempt, Command, Fact, Job, JobId, NodeCommand, NodeName, Rejection, Round,
-    State,
+    Accepted, Command, Fact, Job, JobId, NodeCommand, NodeName, Rejection, State,
 };
 use tokio::{runtime::Handle, sync::watch};
 use uuid::Uuid;
 
-pub use self::access::{Principal, reader_token};
+pub use self::{
+    access::{Principal, reader_token},
+    gates::Passage,
+};
 use crate::{
     Error, Jobs,
     head::{self, Agents, Term},
@@ -65,7 +68,7 @@ struct Shared {
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     /// The same for every retry of one write.
-    pub id: Uuid,
+    pub id: RequestId,
     /// Who asks. The fold refuses a rank's write once its attempt is over, even if its token was
     /// good a moment ago.
     pub principal: Principal,
@@ -74,19 +77,13 @@ pub struct Request {
 impl Request {
     /// A write of the owner's that will not be retried.
     pub fn once() -> Self {
-        Self { id: Uuid::new_v4(), principal: Principal::Owner }
+        Self { id: RequestId::once(), principal: Principal::Owner }
     }
-}
 
-/// How a round of a user's gate ended.
-#[derive(Clone, Debug)]
-pub struct Passage {
-    /// The attempt that it belongs to.
-    pub attempt: Attempt,
-    /// The number of ranks that it expected.
-    pub size: u32,
-    /// The round, which is open or has failed.
-    pub round: Round,
+    /// A write that may be retried under `key`.
+    pub fn keyed(key: Uuid, principal: Principal) -> Self {
+        Self { id: RequestId::keyed(key), principal }
+    }
 }
 
 impl Runtime {
@@ -127,42 +124,12 @@ impl Runtime {
     /// Orders something of a node.
     pub async fn node_command(
         &self,
-        id: Uuid,
+        id: RequestId,
         node: NodeName,
         command: NodeCommand,
     ) -> Result<(), Error> {
         let request = Request { id, principal: Principal::Owner };
         self.propose(request, Fact::NodeCommanded(node, command)).await.map(drop)
-    }
-
-    /// Enters a rank at a user's gate, and answers when its round opens or fails.
-    pub async fn arrive(
-        &self,
-        request: Request,
-        job: JobId,
-        arrival: Arrival,
-    ) -> Result<Passage, Error> {
-        let gate = arrival.gate.clone();
-        let Accepted::Round(attempt, number) =
-            self.propose(request, Fact::Arrived(job, arrival)).await?
-        else {
-            return Err(request_reused());
-        };
-        let look = |job: &Arc<Job>| {
-            if job.attempt != attempt {
-                let stale = Rejection::StaleAttempt { stale: attempt, current: job.attempt };
-                return Some(Err(stale.into()));
-            }
-            match job.run.gates.get(&gate).and_then(|gate| gate.round(number)) {
-                Some(round) if round.settled.is_none() => None,
-                Some(round) => {
-                    Some(Ok(Passage { attempt, size: job.size(), round: round.clone() }))
-                }
-                None => Some(Err(Error::RoundForgotten(gate.clone()))),
-            }
-        };
-        // The proposal has brought this member up to date, so no barrier is needed.
-        self.watch_job(job, look).await?
     }
 
     /// Reads live jobs and nodes. The fold waits meanwhile, so be brief; a clone is cheap.
@@ -247,6 +214,7 @@ impl Runtime {
     }
 
     async fn propose(&self, request: Request, fact: Fact) -> Result<Accepted, Error> {
+        fact.check()?;
         let fact = match request.principal {
             Principal::Rank(run) => Fact::ByRank(run, fact.into()),
             Principal::Owner | Principal::Reader => fact,

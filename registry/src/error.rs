@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Key, LeaseId, Seq, raft};
+use crate::{Key, LeaseId, Seq, limits, raft};
 
 /// Why a request to the registry failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -29,6 +29,18 @@ pub enum Error {
     /// The write was applied so long ago that its reply is no longer remembered.
     #[error("the write took effect, but its reply is no longer remembered")]
     ReplyForgotten,
+    /// So many requests have come since this one began that an earlier try may be forgotten.
+    #[error(
+        "the request is too old to be repeated safely, and may or may not have taken effect; \
+         check before you make it again"
+    )]
+    TooOld,
+    /// There is no room to remember another keyed request.
+    #[error(
+        "too many idempotency keys were used in the last {} minutes; try again later",
+        limits::KEYS_KEPT.as_secs() / 60
+    )]
+    TooManyKeys,
     /// This server's history could not be read or written.
     #[error("event history: {0}")]
     History(Arc<io::Error>),
@@ -119,6 +131,6 @@ pub enum Rejection {
         attempt: u32,
     },
     /// One request id was given to two different writes.
-    #[error("this idempotency key was already used for a different write; use a fresh one")]
+    #[error("this idempotency key was already used for a different request; use a fresh one")]
     RequestReused,
 }

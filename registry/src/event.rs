@@ -82,6 +82,20 @@ impl Event {
         &self.record[self.json_at..]
     }
 
+    /// A copy of one of the registry's own events under another type. It is never stored.
+    pub(crate) fn with_kind(&self, kind: &str) -> Self {
+        let header = self.header();
+        let mut record = vec![FORMAT];
+        let stamp =
+            Stamp { time: self.time, offset: self.offset, header: Header { kind, ..header } };
+        // Writing to a vector cannot fail.
+        let _ = postcard::to_io(&stamp, &mut record);
+        let json_at = record.len();
+        // The type comes before any text of the user's.
+        record.extend(String::from_utf8_lossy(self.json()).replacen(header.kind, kind, 1).bytes());
+        Self { record: record.into(), json_at, ..*self }
+    }
+
     /// The stored form.
     pub(crate) fn record(&self) -> &Bytes {
         &self.record

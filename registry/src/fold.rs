@@ -1,29 +1,36 @@
 //! The replicated state, and the commands of which it is the fold.
 //!
-//! Nothing here reads a clock or does I/O. A command whose request id is still remembered is
+//! Nothing here reads a clock or does I/O. A command that may have been applied before is
 //! skipped, so the layers below may deliver one any number of times.
 
-use std::{io, sync::Arc};
+use std::{io, mem, sync::Arc};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
 use crate::{
-    Apply, Caller, Entry, Error, Projection, Rejection, Seq, Store, Version, Write, Written,
-    encoding, window::Window,
+    Apply, Caller, Entry, Error, LogPosition, Projection, Rejection, Seq, Store, Version, Write,
+    Written, encoding,
+    replies::{Capacity, Guard, Replies},
+    window::Window,
 };
 
 // These sizes decide which commands are skipped, so they are part of what a log means. Facts
-// have a window of their own, which no amount of key traffic can flush.
-const FACTS_REMEMBERED: u64 = 1 << 17;
-const WRITES_REMEMBERED: u64 = 1 << 18;
+// have room of their own, which no amount of writes can take.
+const FACTS_REMEMBERED: Capacity = Capacity { dated: 1 << 17, keyed: 1 << 20 };
+const WRITES_REMEMBERED: Capacity = Capacity { dated: 1 << 18, keyed: 1 << 20 };
 const REMOVED_BYTES_REMEMBERED: u64 = 16 << 20;
+
+type WriteReply = Result<Written, Box<Rejection>>;
 
 /// One entry of the log.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Command<F> {
     #[serde(rename = "id")]
     pub request: Uuid,
+    /// Every fact and write has one, except in version 1.
+    #[serde(rename = "if", default, skip_serializing_if = "Option::is_none")]
+    pub guard: Option<Guard>,
     #[serde(rename = "at")]
     pub time: u64,
     #[serde(rename = "do")]
@@ -55,7 +62,7 @@ impl<F: Serialize + DeserializeOwned> Command<F> {
 pub(crate) enum Action<F> {
     /// A fact for the projection.
     Fact(F),
-    /// A write, its caller, and a checksum that tells a retry from a reused request id.
+    /// A write, its caller, and in version 1 its checksum.
     Write(Write, Option<Caller>, u32),
     /// Only moves the clock on, so that leases expire in an idle registry, or raises the version.
     Tick,
@@ -70,8 +77,13 @@ pub(crate) struct State<P: Projection> {
     pub store: Store,
     /// The last event that retention has discarded.
     pub discarded: Seq,
+    #[serde(default)]
+    fact_replies: Replies<P::Reply>,
+    #[serde(default)]
+    write_replies: Replies<WriteReply>,
+    /// What version 1 remembers. These two are emptied when it ends.
     facts: Window<P::Reply>,
-    writes: Window<(u32, Result<Written, Box<Rejection>>)>,
+    writes: Window<(u32, WriteReply)>,
     removed: Window<Arc<Entry>>,
 }
 
@@ -81,6 +93,8 @@ impl<P: Projection> Default for State<P> {
             projection: P::default(),
             store: Store::default(),
             discarded: Seq::default(),
+            fact_replies: Replies::default(),
+            write_replies: Replies::default(),
             facts: Window::default(),
             writes: Window::default(),
             removed: Window::default(),
@@ -89,50 +103,78 @@ impl<P: Projection> Default for State<P> {
 }
 
 impl<P: Projection> State<P> {
-    pub fn apply(&mut self, version: Version, Command { request, time, action }: Command<P::Fact>) {
+    pub fn apply(&mut self, version: Version, command: Command<P::Fact>) {
+        let Command { request, guard, time, action } = command;
+        let was_version_1 = self.store.version() == Version::V1;
         self.store.journal.raise_version(version);
         self.store.advance(time);
+        let now = self.store.journal.position.time;
+        if was_version_1 && version > Version::V1 {
+            self.adopt_replies_of_version_1(now);
+        }
+
+        let Self { projection, store, removed, .. } = self;
         match action {
-            Action::Fact(fact) if self.facts.get(request).is_none() => {
-                let reply = self.projection.apply(fact, &mut Apply(&mut self.store));
-                self.facts.insert(request, reply, 1, FACTS_REMEMBERED);
-            }
-            Action::Write(write, caller, checksum) if self.writes.get(request).is_none() => {
-                let mut reply = self.write(write, caller).map_err(Box::new);
-                if let Some(entry) = reply.as_mut().ok().and_then(|written| written.removed.take())
-                {
-                    let bytes = entry.bytes();
-                    self.removed.insert(request, entry, bytes, REMOVED_BYTES_REMEMBERED);
+            Action::Fact(fact) => {
+                let apply = || (projection.apply(fact, &mut Apply(store)), 1);
+                if let Some(guard) = guard {
+                    self.fact_replies.apply_once((request, guard), now, FACTS_REMEMBERED, apply);
+                } else if self.facts.get(request).is_none() {
+                    let (reply, weight) = apply();
+                    self.facts.insert(request, reply, weight, FACTS_REMEMBERED.dated);
                 }
-                let weight = 1 + reply.as_ref().map_or(0, |written| written.counters.len() / 8);
-                self.writes.insert(request, (checksum, reply), weight, WRITES_REMEMBERED);
+            }
+            Action::Write(write, caller, checksum) => {
+                let apply = || {
+                    let mut reply = apply_write(projection, store, write, caller).map_err(Box::new);
+                    if let Some(entry) = reply.as_mut().ok().and_then(|it| it.removed.take()) {
+                        let bytes = entry.bytes();
+                        removed.insert(request, entry, bytes, REMOVED_BYTES_REMEMBERED);
+                    }
+                    let weight = 1 + reply.as_ref().map_or(0, |written| written.counters.len() / 8);
+                    (reply, weight)
+                };
+                if let Some(guard) = guard {
+                    self.write_replies.apply_once((request, guard), now, WRITES_REMEMBERED, apply);
+                } else if self.writes.get(request).is_none() {
+                    let (reply, weight) = apply();
+                    self.writes.insert(request, (checksum, reply), weight, WRITES_REMEMBERED.dated);
+                }
             }
             Action::Discard(through) => {
                 self.discarded = self.discarded.max(through.min(self.store.seq()));
             }
-            Action::Fact(_) | Action::Write(..) | Action::Tick => {}
+            Action::Tick => {}
         }
     }
 
-    fn write(&mut self, write: Write, caller: Option<Caller>) -> Result<Written, Rejection> {
-        if let Some(Caller { job, attempt }) = caller.filter(|it| !self.projection.admits(it)) {
-            return Err(Rejection::StaleCaller { job, attempt });
+    /// A request from before the upgrade may be repeated after it.
+    fn adopt_replies_of_version_1(&mut self, now: u64) {
+        let (mut facts, mut writes) = (mem::take(&mut self.facts), mem::take(&mut self.writes));
+        while let Some((request, reply)) = facts.evict_oldest() {
+            self.fact_replies.adopt(request, now, None, reply);
         }
-        self.store.apply(write, &|job, gate| self.projection.has_opened(job, gate))
+        while let Some((request, (checksum, reply))) = writes.evict_oldest() {
+            self.write_replies.adopt(request, now, Some(checksum), reply);
+        }
     }
 
-    /// The reply to a fact that has been applied.
-    pub fn reply(&self, request: Uuid) -> Result<P::Reply, Error> {
-        self.facts.get(request).cloned().ok_or(Error::ReplyForgotten)
+    /// The date of a request that begins now.
+    pub fn position(&self) -> LogPosition {
+        LogPosition { facts: self.fact_replies.position(), writes: self.write_replies.position() }
     }
 
-    /// The reply to a write that has been applied.
-    pub fn written(&self, request: Uuid, checksum: u32) -> Result<Written, Error> {
-        match self.writes.get(request).ok_or(Error::ReplyForgotten)? {
-            (first, _) if *first != checksum => Err(Rejection::RequestReused.into()),
-            (_, Err(rejection)) => Err(Rejection::clone(rejection).into()),
-            (_, Ok(written)) if written.deleted == 0 => Ok(written.clone()),
-            (_, Ok(written)) => {
+    /// The reply to a fact that has been folded.
+    pub fn reply(&self, request: Uuid, guard: Guard) -> Result<P::Reply, Error> {
+        self.fact_replies.get(request, guard).cloned()
+    }
+
+    /// The reply to a write that has been folded.
+    pub fn written(&self, request: Uuid, guard: Guard) -> Result<Written, Error> {
+        match self.write_replies.get(request, guard)? {
+            Err(rejection) => Err(Rejection::clone(rejection).into()),
+            Ok(written) if written.deleted == 0 => Ok(written.clone()),
+            Ok(written) => {
                 Ok(Written { removed: self.removed.get(request).cloned(), ..written.clone() })
             }
         }
@@ -144,6 +186,8 @@ impl<P: Projection> State<P> {
             projection: self.projection.clone(),
             store: self.store.clone(),
             discarded: self.discarded,
+            fact_replies: self.fact_replies.frozen(),
+            write_replies: self.write_replies.frozen(),
             facts: self.facts.frozen(),
             writes: self.writes.frozen(),
             removed: self.removed.frozen(),
@@ -152,8 +196,22 @@ impl<P: Projection> State<P> {
 
     /// Makes a deserialized state usable.
     pub fn thaw(&mut self) {
+        self.fact_replies.thaw();
+        self.write_replies.thaw();
         self.facts.thaw();
         self.writes.thaw();
         self.removed.thaw();
     }
+}
+
+fn apply_write(
+    projection: &impl Projection,
+    store: &mut Store,
+    write: Write,
+    caller: Option<Caller>,
+) -> Result<Written, Rejection> {
+    if let Some(Caller { job, attempt }) = caller.filter(|it| !projection.admits(it)) {
+        return Err(Rejection::StaleCaller { job, attempt });
+    }
+    store.apply(write, &|job, gate| projection.has_opened(job, gate))
 }

@@ -5,23 +5,29 @@ mod upkeep;
 use std::{
     io,
     sync::{Arc, Once, atomic::Ordering},
-    time::{SystemTime, UNIX_EPOCH},
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::{
-    Caller, Error, Event, Filter, Invalid, Leadership, OpenError, Projection, Retention, Seq,
-    ServerId, Store, Subscription, Version, Write, Written, encoding,
+    Caller, Error, Event, Filter, Invalid, Leadership, LogPosition, OpenError, Projection,
+    RequestId, Retention, Seq, ServerId, Store, Subscription, Version, Write, Written,
     fold::{Action, Command},
     history::{Archive, History},
     member::{Durable, Member},
     raft::{self, Replica},
+    replies::Guard,
+    request::Kind,
 };
 
 /// Events that may wait in memory for a disk that takes no more, before writes are refused.
 const BACKLOG_BYTES: u64 = 256 << 20;
+
+/// A member that had caught up this recently cannot be far behind, and may date requests.
+const CURRENT_FOR: Duration = Duration::from_millis(250);
 
 /// One member of a registry. Cheap to clone.
 ///
@@ -34,11 +40,12 @@ pub struct Registry<P: Projection> {
 
 enum Log {
     /// No log at all. The task that expires leases starts with the first lease.
-    Alone {
-        leadership: watch::Sender<Leadership>,
-        expiry: Once,
+    Alone { leadership: watch::Sender<Leadership>, expiry: Once },
+    Replicated {
+        replica: Replica,
+        /// This member has applied all that was acknowledged before then.
+        caught_up: Mutex<Option<Instant>>,
     },
-    Replicated(Replica),
 }
 
 impl<P: Projection> Clone for Registry<P> {
@@ -68,7 +75,8 @@ impl<P: Projection> Registry<P> {
             Arc::new(Member::new(History::archived_in(archive.clone()), config.newest_version));
         let machine = Durable { member: member.clone(), archive: archive.clone() };
         let replica = Replica::open(config, Arc::new(machine)).await?;
-        let registry = Self { member, log: Arc::new(Log::Replicated(replica.clone())) };
+        let log = Log::Replicated { replica: replica.clone(), caught_up: Mutex::default() };
+        let registry = Self { member, log: Arc::new(log) };
         tokio::spawn(registry.clone().keep_up(replica, archive, retention));
         Ok(registry)
     }
@@ -78,34 +86,85 @@ impl<P: Projection> Registry<P> {
     pub fn replica(&self) -> Option<&Replica> {
         match &*self.log {
             Log::Alone { .. } => None,
-            Log::Replicated(replica) => Some(replica),
+            Log::Replicated { replica, .. } => Some(replica),
         }
     }
 
     /// Logs a fact. On return this member has applied it.
-    pub async fn propose(&self, request: Uuid, fact: P::Fact) -> Result<P::Reply, Error> {
-        self.commit(request, Action::Fact(fact)).await?;
-        self.member.state.read().reply(request)
+    pub async fn propose(&self, request: RequestId, fact: P::Fact) -> Result<P::Reply, Error> {
+        let guard = self.guard(request.asking(&fact)?, |position| position.facts).await?;
+        self.commit(Some((request.uuid, guard)), Action::Fact(fact)).await?;
+        self.member.state.read().reply(request.uuid, guard)
+    }
+
+    /// The reply to an earlier try of a fact, if one is remembered. Ask this before refusing a
+    /// repeat for a reason that did not hold at first. A keyed id must say what it is asking.
+    pub async fn earlier_reply(&self, request: RequestId) -> Result<Option<P::Reply>, Error> {
+        self.barrier().await?;
+        let guard = self.guard(request, |position| position.facts).await?;
+        match self.member.state.read().reply(request.uuid, guard) {
+            Err(Error::TooOld | Error::TooManyKeys) => Ok(None),
+            reply => reply.map(Some),
+        }
     }
 
     /// Changes keys, leases or triggers, unless the projection vetoes `caller`. On return this
     /// member has applied the write.
     pub async fn write(
         &self,
-        request: Uuid,
+        request: RequestId,
         caller: Option<Caller>,
         write: Write,
     ) -> Result<Written, Error> {
-        self.store(|store| store.check(&write))?;
+        let guard = self.guard(request.asking(&write)?, |position| position.writes).await?;
+        let reply = || self.member.state.read().written(request.uuid, guard);
+        if let Err(invalid) = self.store(|store| store.check(&write)) {
+            // An earlier try may be what has filled the registry.
+            self.barrier().await?;
+            return reply().or(Err(invalid.into()));
+        }
         if let (Log::Alone { expiry, .. }, Write::GrantLease { .. }) = (&*self.log, &write) {
             expiry.call_once(|| drop(tokio::spawn(self.clone().expire_leases())));
         }
-        let checksum = crc32fast::hash(&encode(&write)?);
-        self.commit(request, Action::Write(write, caller, checksum)).await?;
-        self.member.state.read().written(request, checksum)
+        self.commit(Some((request.uuid, guard)), Action::Write(write, caller, 0)).await?;
+        reply()
     }
 
-    async fn commit(&self, request: Uuid, action: Action<P::Fact>) -> Result<(), Error> {
+    /// The date for a request that begins now, if this member is sure not to be far behind.
+    pub fn recent_position(&self) -> Option<LogPosition> {
+        let is_current = match &*self.log {
+            Log::Alone { .. } => true,
+            Log::Replicated { caught_up, .. } => {
+                caught_up.lock().is_some_and(|at| at.elapsed() < CURRENT_FOR)
+            }
+        };
+        is_current.then(|| self.member.state.read().position())
+    }
+
+    /// The date for a request that begins now. This member catches up first if it may be behind.
+    pub async fn position(&self) -> Result<LogPosition, Error> {
+        if let Some(position) = self.recent_position() {
+            return Ok(position);
+        }
+        self.barrier().await?;
+        Ok(self.member.state.read().position())
+    }
+
+    /// `count` picks the part of a position that counts this kind of request.
+    async fn guard(&self, id: RequestId, count: fn(LogPosition) -> u64) -> Result<Guard, Error> {
+        Ok(match id.kind {
+            Kind::Once => Guard::After(count(self.position().await?)),
+            Kind::Dated(began) => Guard::After(count(began)),
+            Kind::Keyed(checksum) => Guard::Key(checksum.unwrap_or_default()),
+        })
+    }
+
+    /// Logs an action. One that is harmless to repeat needs no `request`.
+    async fn commit(
+        &self,
+        request: Option<(Uuid, Guard)>,
+        action: Action<P::Fact>,
+    ) -> Result<(), Error> {
         let version = self.version_to_log().await?;
         self.commit_at(version, request, action).await
     }
@@ -124,10 +183,11 @@ impl<P: Projection> Registry<P> {
     async fn commit_at(
         &self,
         version: Version,
-        request: Uuid,
+        request: Option<(Uuid, Guard)>,
         action: Action<P::Fact>,
     ) -> Result<(), Error> {
-        let command = Command { request, time: now(), action };
+        let (request, guard) = request.unzip();
+        let command = Command { request: request.unwrap_or_default(), guard, time: now(), action };
         let Some(replica) = self.replica() else {
             self.member.fold([(version, command)]);
             return Ok(());
@@ -143,15 +203,26 @@ impl<P: Projection> Registry<P> {
                 .map_err(|error| Invalid::Unreadable(error.to_string()))?;
         }
         drop(command);
-        Ok(replica.propose(encoded.into()).await?)
+        let began = Instant::now();
+        replica.propose(encoded.into()).await?;
+        self.note_caught_up(began);
+        Ok(())
+    }
+
+    fn note_caught_up(&self, with: Instant) {
+        if let Log::Replicated { caught_up, .. } = &*self.log {
+            let mut caught_up = caught_up.lock();
+            *caught_up = caught_up.max(Some(with));
+        }
     }
 
     /// Waits until this member has applied every write acknowledged before the call.
     pub async fn barrier(&self) -> Result<(), Error> {
-        match self.replica() {
-            Some(replica) => Ok(replica.read_barrier().await?),
-            None => Ok(()),
-        }
+        let Some(replica) = self.replica() else { return Ok(()) };
+        let began = Instant::now();
+        replica.read_barrier().await?;
+        self.note_caught_up(began);
+        Ok(())
     }
 
     /// Reads the projection. The fold waits meanwhile, so be brief, or clone what you need.
@@ -184,7 +255,7 @@ impl<P: Projection> Registry<P> {
     pub fn leadership(&self) -> watch::Receiver<Leadership> {
         match &*self.log {
             Log::Alone { leadership, .. } => leadership.subscribe(),
-            Log::Replicated(replica) => replica.leadership(),
+            Log::Replicated { replica, .. } => replica.leadership(),
         }
     }
 
@@ -214,10 +285,6 @@ impl<P: Projection> Registry<P> {
     ) -> Result<Vec<Event>, Error> {
         self.member.history.closed_jobs(before.unwrap_or(u64::MAX), limit).await
     }
-}
-
-fn encode(value: &impl serde::Serialize) -> Result<Vec<u8>, Error> {
-    encoding::to_vec(value).map_err(|error| Error::Encode(error.into()))
 }
 
 /// Milliseconds since the epoch.

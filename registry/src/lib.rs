@@ -13,7 +13,7 @@
 //!
 //! - A write is acknowledged once a majority has synced it and this member has applied it.
 //! - One that ends in an [`Error`] may still take effect. Repeat it, on any member, under the same
-//!   request id: it is applied once for as long as that id is remembered.
+//!   [`RequestId`]: it is applied once.
 //! - A read is of this member's state, and is linearizable after a [`Registry::barrier`].
 //! - An event has the same [`Seq`] on every member, so a subscriber can resume on any of them. One
 //!   that asks for what [`Retention`] has discarded gets an error, never a gap.
@@ -33,6 +33,8 @@ pub mod net;
 mod number;
 mod projection;
 pub mod raft;
+mod replies;
+mod request;
 mod segment;
 mod store;
 mod subscription;
@@ -49,6 +51,7 @@ pub use self::{
     net::ServerId,
     projection::{Apply, Caller, Projection},
     raft::{Leadership, OpenError},
+    request::{LogPosition, RequestId},
     segment::{Error as StorageError, disk::Staged},
     store::{
         Condition, Entry, Firing, Json, Key, Keys, Lease, LeaseId, Leases, Operation, Selector,

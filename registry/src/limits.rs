@@ -27,3 +27,6 @@ pub const LEASES: usize = 1_000_000;
 pub const LEASE_TTL: Duration = Duration::from_hours(365 * 24);
 /// Subscribers on one server.
 pub const SUBSCRIBERS: usize = 20_000;
+/// The least time for which a keyed request is remembered. Unlike the others, the fold reads this
+/// limit, so changing it needs a new [`Version`](crate::Version).
+pub const KEYS_KEPT: Duration = Duration::from_mins(10);

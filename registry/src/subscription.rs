@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
@@ -39,7 +39,8 @@ pub struct Filter {
     pub node: Option<String>,
     /// Events about the key, gate or trigger of this name.
     pub name: Option<String>,
-    /// Events about these keys. A deletion has no value, and passes any test of one.
+    /// Events about these keys. A deletion has no value, and passes any test of one. A put after
+    /// which a key no longer passes is given as `key.unmatched`.
     pub keys: Option<Selector>,
 }
 
@@ -65,23 +66,40 @@ impl Filter {
     }
 
     /// The costly half, which parses the event, and so runs with no lock held.
-    fn admits_body(&self, event: &Event) -> bool {
+    fn judge_body(&self, event: &Event) -> Verdict {
         #[derive(Deserialize)]
-        struct Put {
-            value: Json,
-        }
-        #[derive(Deserialize)]
-        struct Labelled {
+        struct Body {
+            #[serde(default, deserialize_with = "present")]
+            value: Option<Json>,
             #[serde(default)]
             tokens: Tokens,
+            previous: Option<Seq>,
+        }
+        /// A value of `null` is a value too.
+        fn present<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Json>, D::Error> {
+            Json::deserialize(from).map(Some)
         }
 
-        let Some(keys) = &self.keys else { return true };
-        let tokens = || serde_json::from_slice(event.json()).map(|body: Labelled| body.tokens);
-        let value = || serde_json::from_slice(event.json()).map(|body: Put| body.value);
-        (keys.tokens.is_empty() || tokens().is_ok_and(|tokens| keys.admits_tokens(&tokens)))
-            && (keys.value.is_none() || value().map_or(true, |value| keys.admits_value(&value)))
+        let Some(keys) = self.keys.as_ref().filter(|keys| keys.is_filtered()) else {
+            return Verdict::Passes;
+        };
+        let Ok(Body { value, tokens, previous }) = serde_json::from_slice(event.json()) else {
+            return Verdict::Passes;
+        };
+        if keys.admits_tokens(&tokens) && value.is_none_or(|value| keys.admits_value(&value)) {
+            return Verdict::Passes;
+        }
+        Verdict::Fails { previous }
     }
+}
+
+#[derive(PartialEq)]
+enum Verdict {
+    Passes,
+    /// With the put that this event replaces, if it replaces one.
+    Fails {
+        previous: Option<Seq>,
+    },
 }
 
 /// A place in the sequence of events, from which to read on.
@@ -117,8 +135,8 @@ impl Subscription {
             }
             self.changes.mark_unchanged();
             self.check()?;
-            let Stretch { mut events, through } = self.scan().await?;
-            events.retain(|event| self.filter.admits_body(event));
+            let Stretch { events, through } = self.scan().await?;
+            let events = self.filter_bodies(events).await?;
             let caught_up = through >= self.history.events.seq();
             self.resting_until =
                 (caught_up && through > self.cursor).then(|| self.rest()).flatten();
@@ -132,6 +150,37 @@ impl Subscription {
             } else {
                 tokio::task::yield_now().await;
             }
+        }
+    }
+
+    async fn filter_bodies(&self, events: Vec<Event>) -> Result<Vec<Event>, Error> {
+        if self.filter.keys.is_none() {
+            return Ok(events);
+        }
+        let mut passed = Vec::with_capacity(events.len());
+        for event in events {
+            match self.filter.judge_body(&event) {
+                Verdict::Passes => passed.push(event),
+                Verdict::Fails { previous: Some(put) } if self.may_have_passed(put).await? => {
+                    passed.push(event.with_kind("key.unmatched"));
+                }
+                Verdict::Fails { .. } => {}
+            }
+        }
+        Ok(passed)
+    }
+
+    /// History is asked, so that a subscriber needs no memory of its keys and can resume anywhere.
+    async fn may_have_passed(&self, put: Seq) -> Result<bool, Error> {
+        let events = self.history.events.clone();
+        let found = match events.is_only_on_disk(put) {
+            true => blocking(move || events.get(put)).await,
+            false => events.get(put),
+        };
+        match found {
+            Ok(event) => Ok(self.filter.judge_body(&event) == Verdict::Passes),
+            Err(Error::Compacted { .. }) => Ok(true),
+            Err(error) => Err(error),
         }
     }
 

@@ -3,6 +3,7 @@
 mod history;
 mod model;
 mod promises;
+mod version1;
 mod versions;
 
 use imbl::OrdSet;

@@ -1,4 +1,4 @@
-//! The replies to recent requests, so that a retry is answered and not applied again.
+//! A queue of replies that can be searched by request id.
 
 use std::collections::HashMap;
 
@@ -30,17 +30,42 @@ impl<T: Clone> Window<T> {
         self.replies.get(index as usize).map(|(_, _, reply)| reply)
     }
 
+    /// Adds a reply, and evicts the oldest until the weight is within `capacity`.
     pub fn insert(&mut self, request: Uuid, reply: T, weight: usize, capacity: u64) {
-        self.numbers.insert(request, self.evicted + self.replies.len() as u64);
+        self.push(request, reply, weight);
+        while self.weight > capacity && self.evict_oldest().is_some() {}
+    }
+
+    pub fn push(&mut self, request: Uuid, reply: T, weight: usize) {
+        self.numbers.insert(request, self.entered());
         self.replies.push_back((request, weight as u32, reply));
         self.weight += weight as u64;
-        while self.weight > capacity
-            && let Some((request, weight, _)) = self.replies.pop_front()
-        {
-            self.numbers.remove(&request);
-            self.weight -= u64::from(weight);
-            self.evicted += 1;
-        }
+    }
+
+    pub fn oldest(&self) -> Option<&T> {
+        self.replies.front().map(|(_, _, reply)| reply)
+    }
+
+    pub fn evict_oldest(&mut self) -> Option<(Uuid, T)> {
+        let (request, weight, reply) = self.replies.pop_front()?;
+        self.numbers.remove(&request);
+        self.weight -= u64::from(weight);
+        self.evicted += 1;
+        Some((request, reply))
+    }
+
+    pub fn weight(&self) -> u64 {
+        self.weight
+    }
+
+    /// How many replies have left.
+    pub fn evicted(&self) -> u64 {
+        self.evicted
+    }
+
+    /// How many replies have ever entered.
+    pub fn entered(&self) -> u64 {
+        self.evicted + self.replies.len() as u64
     }
 
     /// A cheap copy that is good only for serializing.

@@ -100,7 +100,7 @@ pub struct Step {
 #[derive(clap::Args)]
 pub struct Tests {
     /// Only keys with this token; may be repeated
-    #[arg(long = "token", visible_alias = "tokens", value_name = "TOKEN")]
+    #[arg(long = "token", visible_alias = "tokens", value_name = "TOKEN", value_parser = some_token)]
     tokens: Vec<String>,
     /// Whether a key needs all of the tokens, any, exactly these, or only some of these
     #[arg(long = "match", requires = "tokens", value_parser =
@@ -217,6 +217,10 @@ fn changes(event: &ReceivedEvent) -> Result<String> {
             event.parse::<CurrentKeys>()?.entries.iter().map(|entry| put(entry)).collect()
         }
         "key.put" => put(&event.parse()?),
+        "key.unmatched" => {
+            let Entry { key, value, revision, .. } = event.parse()?;
+            line(format!("{revision} unmatched {key} {value}"))
+        }
         _ => line(format!("{} deleted {}", event.seq, event.parse::<Deleted>()?.key)),
     })
 }
@@ -250,6 +254,14 @@ pub(super) fn table(entries: &[Arc<Entry>]) -> Table<5> {
         table.row([&entry.key, &entry.revision, &tokens, &or_dash(entry.lease), &entry.value]);
     }
     table
+}
+
+/// An unset shell variable would otherwise test nothing, and so select or delete every key.
+fn some_token(text: &str) -> Result<String, &'static str> {
+    match text.split(',').all(|token| token.trim().is_empty()) {
+        true => Err("a token cannot be empty"),
+        false => Ok(text.into()),
+    }
 }
 
 fn joined(tokens: &[String]) -> Option<String> {

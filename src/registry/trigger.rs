@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use super::{RegistryError, kv};
 use crate::{
-    context::Context,
+    context::{Context, print_to_stderr},
     error::Result,
     table::{Table, or_dash, plain},
 };
@@ -101,7 +101,15 @@ impl TriggerCommand {
             Self::Wait { name, count, timeout: limit } => {
                 let limit = limit.map_or(Duration::MAX, Duration::from);
                 let fired = timeout(limit, client.wait_for_trigger(&name, count)).await;
-                context.report(&fired.map_err(|_| RegistryError::TimedOut(name))??, status)
+                let trigger = fired.map_err(|_| RegistryError::TimedOut(name))??;
+                context.report(&trigger, status)?;
+                if trigger.fired.is_some_and(|firing| firing.truncated) {
+                    // Not returned as the error, which under --json would be a second object.
+                    let error = RegistryError::Truncated(trigger.spec.name);
+                    print_to_stderr(format_args!("forte: {error}\n"));
+                    return Ok(error.class().1.into());
+                }
+                Ok(())
             }
             Self::Status { name } => context.report(&client.trigger(&name).await?, status),
             Self::List => {

@@ -1,13 +1,15 @@
 //! Events: what the fold decided. A job's events alone rebuild it, at any point.
 
+mod json;
+
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    Attempt, Exited, Failure, GateFailure, GateName, JobId, JobSpec, JobState, NodeName, Rank,
-    RankSet, Signal, Started, Step, Stop, Summary, Time,
+    Attempt, Exited, Failure, GateData, GateFailure, GateName, JobId, JobSpec, JobState, NodeName,
+    Rank, RankSet, Signal, Started, Step, Stop, Summary, Time,
     placement::{NodeShare, Placement},
     spec::is_default,
 };
@@ -17,8 +19,8 @@ macro_rules! events {
     ($(#[$doc:meta])* $name:ident {
         $($(#[$about:meta])* $kind:literal => $variant:ident $({ $($fields:tt)* })?,)*
     }) => {
-        $(#[$doc])*
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        $(#[$doc])*
         #[serde(tag = "type")]
         #[allow(missing_docs, reason = "the variants describe their fields")]
         pub enum $name {
@@ -37,7 +39,7 @@ macro_rules! events {
 }
 
 /// Something that happened to a job.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct JobEvent {
     /// What happened.
     #[serde(flatten)]
@@ -50,6 +52,7 @@ pub struct JobEvent {
 
 events! {
     /// A change to a job.
+    #[serde(remote = "Self")]
     Change {
         /// It was created from this spec, less its environment.
         "job.submitted" => Submitted { spec: Arc<JobSpec>, uuid: Uuid },
@@ -92,7 +95,8 @@ events! {
             round: u32,
             ranks: RankSet,
             #[serde(default, skip_serializing_if = "is_default")] deadline: Option<Time>,
-            #[serde(default, skip_serializing_if = "is_default")] data: serde_json::Value,
+            #[serde(default, skip_serializing_if = "is_default")] data: Option<GateData>,
+            #[serde(default, skip_serializing_if = "is_default")] request: Option<Uuid>,
         },
         /// Every rank has arrived.
         "gate.opened" => Opened { gate: GateName, round: u32 },

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    Attempt, GateName, JobId, JobSpec, NodeName, Rank, RankSet, Registration, Report, RunId,
-    Signal, Span, SpecError, Step, Time,
+    Attempt, GateData, GateName, JobId, JobSpec, NodeName, Rank, RankSet, Registration, Report,
+    RunId, Signal, Span, SpecError, Step, Time,
     placement::{NodeShare, Placement},
 };
 
@@ -48,6 +48,24 @@ pub enum Fact {
     NodeCommanded(NodeName, NodeCommand),
 }
 
+impl Fact {
+    /// Rejects what the fold would reject in any state, so that it need never be logged.
+    pub fn check(&self) -> Result<(), Rejection> {
+        match self {
+            Self::Submitted { spec, .. } => Ok(spec.check()?),
+            Self::Arrived(_, arrival) => arrival.check(),
+            Self::Commanded(_, Command::Checkpoint { reference }) => check_checkpoint(reference),
+            Self::ByRank(_, fact) => fact.check(),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn check_checkpoint(reference: &str) -> Result<(), Rejection> {
+    let fits = reference.len() <= Limit::CHECKPOINT_BYTES && !reference.contains('\0');
+    Limit::Checkpoint.require(fits)
+}
+
 /// What a client can order of a job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants describe their fields")]
@@ -79,8 +97,20 @@ pub struct Arrival {
     pub rank: Rank,
     /// Fail the round if it has not opened by then.
     pub timeout: Option<Span>,
-    /// What to hand every rank when it opens; null for nothing.
-    pub data: serde_json::Value,
+    /// What to hand every rank when it opens.
+    pub data: Option<GateData>,
+    /// The same for every repeat of this arrival, if it may be repeated.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<Uuid>,
+}
+
+impl Arrival {
+    pub(crate) fn check(&self) -> Result<(), Rejection> {
+        if !matches!(self.gate, GateName::User(_)) {
+            return Err(Rejection::BuiltInGate(self.gate.clone()));
+        }
+        Limit::GateData.require(self.data.as_ref().is_none_or(GateData::is_within_limits))
+    }
 }
 
 /// What a client can order of a node.

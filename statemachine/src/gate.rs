@@ -1,14 +1,19 @@
 //! Gates: sets of ranks that have arrived, per name and round.
 
+mod data;
+
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     fmt,
     str::FromStr,
 };
 
+use imbl::OrdSet;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
+use uuid::Uuid;
 
+pub use self::data::GateData;
 use crate::{Rank, RankSet, Time};
 
 const MAX_NAME_BYTES: usize = 256;
@@ -133,7 +138,10 @@ pub struct Round {
     /// The earliest deadline that an arriving rank gave.
     pub deadline: Option<Time>,
     /// What ranks brought, in order of arrival.
-    pub data: Vec<(Rank, serde_json::Value)>,
+    pub data: Vec<(Rank, GateData)>,
+    /// The requests by which ranks arrived, so that a repeat of one finds this round.
+    #[serde(default, skip_serializing_if = "OrdSet::is_empty")]
+    pub requests: OrdSet<Uuid>,
     /// Why it failed.
     pub failure: Option<GateFailure>,
 }
@@ -163,6 +171,11 @@ impl Gate {
     /// A round, until every rank has entered the one after it.
     pub fn round(&self, number: u32) -> Option<&Round> {
         self.rounds.iter().find(|round| round.number == number)
+    }
+
+    /// The round that a request has entered, for as long as that round is kept.
+    pub fn round_entered_by(&self, request: Uuid) -> Option<&Round> {
+        self.rounds.iter().find(|round| round.requests.contains(&request))
     }
 
     /// The round that this rank enters if it arrives now.
@@ -245,6 +258,7 @@ impl Gates {
                 settled: None,
                 deadline: None,
                 data: Vec::new(),
+                requests: OrdSet::new(),
                 failure: None,
             });
         }

@@ -32,7 +32,7 @@ pub use self::{
     event::{Change, JobEvent, NodeChange, NodeEvent},
     fact::{Accepted, Arrival, Command, Fact, Limit, NodeCommand, Rejection},
     failure::{Cause, Failure},
-    gate::{Gate, GateFailure, GateName, GateState, Gates, ParseGateError, Round},
+    gate::{Gate, GateData, GateFailure, GateName, GateState, Gates, ParseGateError, Round},
     ids::{Attempt, JobId, NodeName, Rank},
     job::{EarlierRun, Job, JobState, Proc, ProcState, Restarted, Run, Share, Summary},
     node::{Node, NodeState, Registration},

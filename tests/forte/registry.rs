@@ -2,6 +2,8 @@
 
 mod faults;
 mod linearizability;
+mod retries;
+mod values;
 
 use forte_api::{Client, ClientError, KeyQuery, NamePaging, PutOptions, client::Call};
 use forte_registry::{Json, Key, Seq, limits, net::Dialer};

@@ -9,7 +9,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::{ClientError, IDEMPOTENCY_KEY};
+use super::{ClientError, IDEMPOTENCY_KEY, POSITION};
 use crate::{ApiError, extract::MAX_BODY_BYTES};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
@@ -28,12 +28,16 @@ pub struct Call {
     key: Option<Uuid>,
     header: Option<(HeaderName, HeaderValue)>,
     pub(super) patient: bool,
+    pub(super) dated: bool,
+    /// How far the log had come before the first try.
+    pub(super) began: Option<HeaderValue>,
 }
 
 impl Call {
     fn new(method: Method, path: impl Into<String>) -> Self {
         let key = (method != Method::GET).then(Uuid::new_v4);
-        Self { method, target: path.into(), body: Bytes::new(), key, header: None, patient: false }
+        let (body, header, patient, dated, began) = Default::default();
+        Self { method, target: path.into(), body, key, header, patient, dated, began }
     }
 
     /// A `GET` of `path`, whose names are escaped with [`segment`].
@@ -85,6 +89,12 @@ impl Call {
         Self { patient: true, ..self }
     }
 
+    /// Sends the log's position with the key. The servers then refuse a repeat that comes too late
+    /// to be recognized, and need not keep the key for a fixed time. For writes that are logged.
+    pub fn dated(self) -> Self {
+        Self { dated: true, ..self }
+    }
+
     pub(super) fn request(
         &self,
         host: &Bytes,
@@ -103,6 +113,9 @@ impl Call {
             .header(header::AUTHORIZATION, value(authorization)?);
         if let Some((name, value)) = &self.header {
             request = request.header(name, value);
+        }
+        if let Some(began) = &self.began {
+            request = request.header(POSITION, began);
         }
         if let Some(key) = self.key {
             let mut text = Uuid::encode_buffer();

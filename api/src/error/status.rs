@@ -51,6 +51,8 @@ impl From<forte_registry::Error> for ApiError {
             Error::Raft(error) => error.into(),
             Error::Compacted { .. } => Self::compacted(error),
             Error::ReplyForgotten => Self::compacted(error),
+            Error::TooOld => Self::conflict("request-too-old", error),
+            Error::TooManyKeys => Self::unavailable("too-many-idempotency-keys", error),
             Error::CutOff => Self::unavailable("no-leader", error),
             Error::History(_) => Self::unavailable("history-unreadable", error),
             Error::Encode(_) => Self::internal(error),

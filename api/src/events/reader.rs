@@ -47,7 +47,8 @@ impl ReceivedEvent {
         &self.json
     }
 
-    /// Its fields as any type that has them, [`serde_json::Value`] for one.
+    /// Its fields as any type that has them. Read a user's value as [`Json`](forte_registry::Json):
+    /// a [`serde_json::Value`] rounds numbers, and fails on large ones.
     pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T, ClientError> {
         Ok(serde_json::from_slice(&self.json)?)
     }

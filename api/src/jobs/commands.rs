@@ -152,7 +152,7 @@ async fn record_checkpoint(
 }
 
 fn order(id: JobId, verb: &str) -> Call {
-    Call::post(format!("/v1/jobs/{id}/{verb}"))
+    Call::post(format!("/v1/jobs/{id}/{verb}")).dated()
 }
 
 impl Client {

@@ -215,8 +215,11 @@ mod tests {
 
     fn at_fence_without(missing: &str) -> String {
         let ranks = RankSet::from(0..64).difference(&missing.parse().unwrap());
-        let (gate, data) = (GateName::Fence(1), serde_json::Value::Null);
-        of(&job([Change::Arrived { gate, round: 0, ranks, deadline: None, data }]), Time(41_500))
+        let (gate, data, request) = (GateName::Fence(1), None, None);
+        of(
+            &job([Change::Arrived { gate, round: 0, ranks, deadline: None, data, request }]),
+            Time(41_500),
+        )
     }
 
     #[test]

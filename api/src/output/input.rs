@@ -67,7 +67,7 @@ async fn write_input(
             "send input in pieces of at most {INPUT_PIECE_BYTES} bytes"
         )));
     }
-    let input = Input { writer: writer.unwrap_or(caller.request), offset, bytes, last };
+    let input = Input { writer: writer.unwrap_or(caller.request.uuid), offset, bytes, last };
     let open = api.long_wait(output::write_input(&api.runtime, id, input)).await?;
     Ok(Json(InputWritten { open }))
 }

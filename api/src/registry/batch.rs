@@ -62,7 +62,7 @@ async fn transact_each(
         return Err(ApiError::too_large(format!("send at most {MAX_TXNS} transactions at once")));
     }
     let transact = async |(txn, index)| {
-        let request = Uuid::from_u128(request.as_u128().wrapping_add(index));
+        let request = request.part(Uuid::from_u128(request.uuid.as_u128().wrapping_add(index)));
         match commit(&api, &Writer { principal, request }, Write::Txn(txn)).await {
             Ok(written) => Ok(Outcome::Written(written)),
             Err(error) if error.status.is_server_error() => Err(error),
@@ -112,7 +112,7 @@ impl OpenBatch {
         let sending = async move {
             let mut body = std::mem::take(&mut *gathered.lock());
             body.push(b']');
-            client.call(Call::post("/v1/txns").bytes(body)).await.map_err(Arc::new)
+            client.call(Call::post("/v1/txns").bytes(body).dated()).await.map_err(Arc::new)
         };
         let sending = sending.boxed().shared();
         *open = sending.downgrade().map(|sending| Batch { body, txns: 1, sending });

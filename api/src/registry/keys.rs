@@ -201,11 +201,11 @@ impl Client {
 
     /// Adds to a counter, which starts from 0.
     pub async fn increment(&self, key: &Key, by: i64) -> Result<Counter, ClientError> {
-        self.call(Call::post(path(key)).json(&Increment { increment: by })?).await
+        self.call(Call::post(path(key)).json(&Increment { increment: by })?.dated()).await
     }
 
     /// Deletes a key, and returns what it held.
     pub async fn delete(&self, key: &Key, if_revision: Option<Seq>) -> Result<Entry, ClientError> {
-        self.call(Call::delete(path(key)).query(&DeleteOptions { if_revision })?).await
+        self.call(Call::delete(path(key)).query(&DeleteOptions { if_revision })?.dated()).await
     }
 }

@@ -99,7 +99,7 @@ async fn revoke_lease(
 impl Client {
     /// Takes a lease that lasts for `ttl` from each renewal.
     pub async fn grant_lease(&self, ttl: Duration) -> Result<Lease, ClientError> {
-        self.call(Call::post("/v1/leases").json(&LeaseRequest { ttl: ttl.into() })?).await
+        self.call(Call::post("/v1/leases").json(&LeaseRequest { ttl: ttl.into() })?.dated()).await
     }
 
     /// Reads a lease.
@@ -109,11 +109,11 @@ impl Client {
 
     /// Starts a lease's time afresh.
     pub async fn renew_lease(&self, id: LeaseId) -> Result<Lease, ClientError> {
-        self.call(Call::post(format!("/v1/leases/{id}/renew"))).await
+        self.call(Call::post(format!("/v1/leases/{id}/renew")).dated()).await
     }
 
     /// Ends a lease, and deletes its keys.
     pub async fn revoke_lease(&self, id: LeaseId) -> Result<Written, ClientError> {
-        self.call(Call::delete(format!("/v1/leases/{id}"))).await
+        self.call(Call::delete(format!("/v1/leases/{id}")).dated()).await
     }
 }

@@ -17,7 +17,7 @@ use crate::{
     ApiError, Client, ClientError, Events,
     auth::{Caller, may_name},
     client::Call,
-    events::{resumed_after, stream},
+    events::{refuse_future, resumed_after, stream},
     extract::{Json, Query},
     server::{Api, Routes},
 };
@@ -172,7 +172,7 @@ async fn list_segments(
 /// Follow keys
 ///
 /// Server-sent `key.put` and `key.deleted` events, as on `/v1/events`. A deletion passes any test
-/// of the value.
+/// of the value. A put after which a key no longer matches comes as `key.unmatched`.
 #[utoipa::path(get, path = "/v1/watch", tag = "keys", params(KeyQuery, WatchStart),
     responses((status = 200, description = "Server-sent events", body = String,
         content_type = "text/event-stream")))]
@@ -196,6 +196,7 @@ async fn watch_keys(
         }
         asked => {
             let now = read(&api, |store| store.seq()).await?;
+            refuse_future(asked, now)?;
             let after = asked.unwrap_or(now);
             (after, format!("id: {after}\n\n"))
         }
@@ -240,7 +241,8 @@ impl Client {
         self.call(Call::get("/v1/segments").query(paging)?).await
     }
 
-    /// Subscribes to keys. A `key.put` parses as an [`Entry`], and `key.current` as
+    /// Subscribes to keys. A `key.put` or `key.unmatched` parses as an [`Entry`], and
+    /// `key.current` as
     /// [`CurrentKeys`]. Once this returns, no change that follows is missed.
     pub async fn watch(&self, query: &KeyQuery, start: WatchStart) -> Result<Events, ClientError> {
         self.subscribe_to(Call::get("/v1/watch").query(query)?.query(&start)?).await

@@ -67,6 +67,21 @@ async fn confine(api: &Api, principal: &Principal, spec: &mut TriggerSpec) -> Re
     Ok(())
 }
 
+/// A new trigger on a gate of a job that has ended would wait for ever.
+async fn refuse_ended_job(api: &Api, spec: &TriggerSpec) -> Result<(), ApiError> {
+    let When::Gate { job: Some(job), .. } = spec.when else { return Ok(()) };
+    let refusal = api.runtime.state(|state| state.live(JobId(job)).err()).await?;
+    match refusal {
+        Some(ended @ forte_statemachine::Rejection::Ended(_))
+            if current(api, &spec.name).is_err() =>
+        {
+            let message = format!("{ended}; `forte gate list --job {job}` shows its gates");
+            Err(ApiError::conflict("job-ended", message))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// The full name of the trigger that `principal` means: a rank's own comes before a shared one.
 async fn resolve(api: &Api, principal: &Principal, name: String) -> Result<String, ApiError> {
     check_open(principal, &name)?;
@@ -92,6 +107,7 @@ async fn define_trigger(
     Json(mut spec): Json<TriggerSpec>,
 ) -> Result<(StatusCode, Json<Trigger>), ApiError> {
     confine(&api, &writer.principal, &mut spec).await?;
+    refuse_ended_job(&api, &spec).await?;
     let name = spec.name.clone();
     commit(&api, &writer, Write::DefineTrigger(spec)).await?;
     Ok((StatusCode::CREATED, Json(current(&api, &name)?)))
@@ -158,7 +174,7 @@ fn path(name: &str) -> String {
 impl Client {
     /// Defines a trigger, or joins one that is defined alike.
     pub async fn define_trigger(&self, spec: &TriggerSpec) -> Result<Trigger, ClientError> {
-        self.call(Call::post("/v1/triggers").json(spec)?).await
+        self.call(Call::post("/v1/triggers").json(spec)?.dated()).await
     }
 
     /// One page of triggers.
@@ -179,6 +195,6 @@ impl Client {
 
     /// Deletes a trigger.
     pub async fn delete_trigger(&self, name: &str) -> Result<Written, ClientError> {
-        self.call(Call::delete(path(name))).await
+        self.call(Call::delete(path(name)).dated()).await
     }
 }

@@ -48,6 +48,7 @@ pub(super) fn build(api: Api) -> Router {
         .merge(crate::output::routes())
         .merge(crate::nodes::routes())
         .merge(crate::cluster::routes())
+        .merge(crate::position::routes())
         .merge(crate::admin::routes())
         .merge(crate::events::routes())
         .merge(crate::registry::routes())
@@ -125,7 +126,9 @@ fn takes_idempotency_key(operation: &mut Operation) {
         .name("Idempotency-Key")
         .parameter_in(ParameterIn::Header)
         .required(Required::False)
-        .description(Some("Any text. A repeat with the same key gets the first one's result."))
+        .description(Some(
+            "Any text. For 10 minutes at least, a repeat gets the first one's result.",
+        ))
         .schema(Some(String::schema()));
     operation.parameters.get_or_insert_default().push(key.build());
 }

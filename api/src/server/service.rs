@@ -11,7 +11,7 @@ use hyper::{body::Incoming, service::Service};
 use hyper_util::service::TowerToHyperService;
 
 use super::Api;
-use crate::client::LEADER;
+use crate::client::{LEADER, POSITION};
 
 pub(super) async fn respond(
     api: &Api,
@@ -19,6 +19,7 @@ pub(super) async fn respond(
     request: Request<Incoming>,
 ) -> Result<Response, Infallible> {
     let cross_origin = request.headers().contains_key(header::ORIGIN);
+    let is_dated = request.headers().contains_key(POSITION);
     let mut response = if cross_origin && request.method() == Method::OPTIONS {
         preflight()
     } else {
@@ -35,7 +36,14 @@ pub(super) async fn respond(
     {
         response.headers_mut().insert(LEADER, leader);
     }
+    if is_dated && let Some(position) = recent_position(api) {
+        response.headers_mut().insert(POSITION, position);
+    }
     Ok(response)
+}
+
+fn recent_position(api: &Api) -> Option<HeaderValue> {
+    api.runtime.registry().recent_position()?.to_string().try_into().ok()
 }
 
 fn preflight() -> Response {

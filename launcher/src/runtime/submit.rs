@@ -13,7 +13,24 @@ use crate::{Error, head};
 
 impl Runtime {
     /// Submits a job. Once this returns, the job survives whatever the cluster survives.
-    pub async fn submit(&self, request: Request, mut spec: JobSpec) -> Result<Arc<Job>, Error> {
+    pub async fn submit(&self, request: Request, spec: JobSpec) -> Result<Arc<Job>, Error> {
+        // The fact itself differs from try to try, by its random uuid at least.
+        let request = Request { id: request.id.asking(&spec)?, ..request };
+        let accepted = match self.prepare(spec).await {
+            Ok(spec) => {
+                self.propose(request, Fact::Submitted { spec, uuid: Uuid::new_v4() }).await?
+            }
+            // An earlier try may have been accepted, before the nodes or the parent changed.
+            Err(refusal) => self.registry().earlier_reply(request.id).await?.ok_or(refusal)??,
+        };
+        match accepted {
+            // This member is up to date by now, so no barrier is needed.
+            Accepted::Job(id) => self.watch_job(id, |job| Some(job.clone())).await,
+            _ => Err(super::request_reused()),
+        }
+    }
+
+    async fn prepare(&self, mut spec: JobSpec) -> Result<Arc<JobSpec>, Error> {
         spec.check().map_err(Rejection::from)?;
         if let Some(parent) = spec.parent {
             self.state(|state| state.live(parent).map(|parent| inherit(&mut spec, parent)))
@@ -25,11 +42,7 @@ impl Runtime {
             self.registry().barrier().await?;
             self.admit(&spec).await?;
         }
-        match self.propose(request, Fact::Submitted { spec, uuid: Uuid::new_v4() }).await? {
-            // The proposal has brought this member up to date, so no barrier is needed.
-            Accepted::Job(id) => self.watch_job(id, |job| Some(job.clone())).await,
-            _ => Err(super::request_reused()),
-        }
+        Ok(spec)
     }
 
     async fn admit(&self, spec: &Arc<JobSpec>) -> Result<(), Error> {

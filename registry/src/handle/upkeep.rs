@@ -6,7 +6,6 @@ use std::{
 };
 
 use tokio::time::{sleep, timeout};
-use uuid::Uuid;
 
 use super::{Registry, now};
 use crate::{
@@ -48,7 +47,7 @@ impl<P: Projection> Registry<P> {
             match left {
                 None => drop(deadline.changed().await),
                 Some(0) => {
-                    if self.commit(Uuid::nil(), Action::Tick).await.is_err() {
+                    if self.commit(None, Action::Tick).await.is_err() {
                         sleep(RETRY_AFTER).await;
                     }
                 }
@@ -72,7 +71,7 @@ impl<P: Projection> Registry<P> {
         let answers = replica.survey().await.into_iter();
         let supported = answers.map(|(_, health)| Some(health?.newest_version)).min().flatten();
         if let Some(version) = supported.filter(|_| supported > logged()) {
-            self.commit_at(version, Uuid::nil(), Action::Tick).await?;
+            self.commit_at(version, None, Action::Tick).await?;
             tracing::info!(%version, "raised the cluster version");
         }
         Ok(())
@@ -102,7 +101,7 @@ impl<P: Projection> Registry<P> {
         });
         match due.await? {
             Some(through) if self.leadership().borrow().leading => {
-                self.commit(Uuid::nil(), Action::Discard(through)).await
+                self.commit(None, Action::Discard(through)).await
             }
             _ => Ok(()),
         }

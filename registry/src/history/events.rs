@@ -171,6 +171,11 @@ impl Events {
         }
     }
 
+    /// Whether reading this event would block.
+    pub fn is_only_on_disk(&self, seq: Seq) -> bool {
+        self.disk.is_some() && self.tail.read().events.front().is_none_or(|first| seq < first.seq)
+    }
+
     /// One event. May block.
     pub fn get(&self, seq: Seq) -> Result<Event, Error> {
         Ok(self.read(Seq(seq.0.saturating_sub(1)), seq)?.swap_remove(0))

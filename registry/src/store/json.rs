@@ -1,11 +1,15 @@
 //! Values: JSON kept as the text that the user wrote, so that no number loses a digit.
 
-use std::{fmt, str::FromStr, sync::Arc};
+mod number;
+mod outline;
+
+use std::{cmp::Ordering, fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
-use serde_json::{Value, value::RawValue};
+use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
+use self::outline::Outline;
 use super::names::shared_text;
 
 /// Any JSON value, on one line. Cheap to clone; `==` compares the text.
@@ -29,9 +33,20 @@ impl Json {
         self.0.parse().ok()
     }
 
-    /// The value as a tree, unless it nests too deeply to compare.
-    pub(crate) fn tree(&self) -> Option<Value> {
-        serde_json::from_str(&self.0).ok()
+    /// Compares the part that a JSON pointer names with `other`, exactly. The result is `None` if
+    /// there is no such part, and `Some(None)` if the two are unequal and have no order.
+    pub(crate) fn compare_part(&self, pointer: &str, other: &Self) -> Option<Option<Ordering>> {
+        let (own, other) = (Outline::of(self), Outline::of(other));
+        Some(own.find(pointer)?.compare(other.find("")?))
+    }
+
+    /// Compares two numbers exactly, or gives `None` if either is no number.
+    pub(crate) fn compare_numbers(&self, other: &Self) -> Option<Ordering> {
+        if let Some((own, other)) = self.as_i64().zip(other.as_i64()) {
+            return Some(own.cmp(&other));
+        }
+        let both = number::is_number(&self.0) && number::is_number(&other.0);
+        both.then(|| number::compare(&self.0, &other.0))
     }
 
     /// An event is one line. JSON can hold a raw line break only as white space.

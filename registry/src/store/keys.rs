@@ -130,9 +130,11 @@ impl Keys {
         from_start.take_while(move |(held, _)| **held == *token).map(|(_, key)| key)
     }
 
-    pub(super) fn insert(&mut self, entry: Arc<Entry>) {
-        if let Some(old) = self.entries.insert(entry.key.clone(), entry.clone()) {
-            self.unindex(&old);
+    /// Returns the entry that it replaces.
+    pub(super) fn insert(&mut self, entry: Arc<Entry>) -> Option<Arc<Entry>> {
+        let old = self.entries.insert(entry.key.clone(), entry.clone());
+        if let Some(old) = &old {
+            self.unindex(old);
         }
         self.bytes += entry.bytes();
         for token in &entry.tokens {
@@ -141,6 +143,7 @@ impl Keys {
         if let Some(lease) = entry.lease {
             self.by_lease.insert((lease, entry.key.clone()));
         }
+        old
     }
 
     pub(super) fn remove(&mut self, key: &Key) -> Option<Arc<Entry>> {
@@ -168,7 +171,9 @@ impl Serialize for Keys {
 impl<'de> Deserialize<'de> for Keys {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut keys = Self::default();
-        Vec::deserialize(deserializer)?.into_iter().for_each(|entry| keys.insert(entry));
+        for entry in Vec::deserialize(deserializer)? {
+            keys.insert(entry);
+        }
         Ok(keys)
     }
 }

@@ -1,13 +1,14 @@
 //! Choosing keys by prefix, tokens and value.
 
+mod version1;
+
 use std::{cmp::Ordering, fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Number, Value};
 use utoipa::ToSchema;
 
 use super::names::check_tokens;
-use crate::{Invalid, Json, Tokens, limits};
+use crate::{Invalid, Json, Tokens, Version, limits};
 
 /// The keys that pass every test given. The default selects all.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -56,11 +57,15 @@ impl Selector {
     pub fn check(&self) -> Result<(), Invalid> {
         Invalid::at_most(limits::NAME_BYTES, "bytes in a prefix", self.prefix.len())?;
         self.value.as_ref().map_or(Ok(()), ValueFilter::check)?;
+        if self.tokens.is_empty() && (self.not || self.mode != TokenMode::All) {
+            let advice = "`match` and `not` need at least one token, or they would pass every key";
+            return Err(Invalid::malformed("list of tokens", "", advice));
+        }
         check_tokens(&self.tokens)
     }
 
     /// Whether it may have to look at many more keys than it selects.
-    pub(super) fn is_filtered(&self) -> bool {
+    pub(crate) fn is_filtered(&self) -> bool {
         !self.tokens.is_empty() || self.value.is_some()
     }
 
@@ -88,7 +93,9 @@ pub struct ValueFilter {
     text: String,
     pointer: String,
     operator: Operator,
-    operand: Value,
+    operand: Json,
+    /// The operand as it was typed, if the test follows the rules of version 1.
+    operand_of_version_1: Option<String>,
 }
 
 /// An operator's sign, and the outcomes that it accepts. `None` is unequal and unordered.
@@ -112,26 +119,26 @@ impl ValueFilter {
         Invalid::at_most(limits::FILTER_BYTES, "bytes in a value filter", self.text.len())
     }
 
+    /// The same test under the rules of `version`.
+    pub(super) fn under(self, version: Version) -> Self {
+        let typed = || split(&self.text).map(|(_, _, operand)| operand.to_owned());
+        Self { operand_of_version_1: (version == Version::V1).then(typed).flatten(), ..self }
+    }
+
     pub(super) fn admits(&self, value: &Json) -> bool {
-        let tree = value.tree();
-        let part = tree.as_ref().and_then(|tree| tree.pointer(&self.pointer));
-        part.is_some_and(|part| self.operator.1.contains(&compare(part, &self.operand)))
+        let outcome = match &self.operand_of_version_1 {
+            Some(operand) => version1::compare_part(value, &self.pointer, operand),
+            None => value.compare_part(&self.pointer, &self.operand),
+        };
+        outcome.is_some_and(|outcome| self.operator.1.contains(&outcome))
     }
 }
 
-fn compare(left: &Value, right: &Value) -> Option<Ordering> {
-    match (left, right) {
-        (Value::Number(left), Value::Number(right)) => compare_numbers(left, right),
-        (Value::String(left), Value::String(right)) => Some(left.cmp(right)),
-        _ => (left == right).then_some(Ordering::Equal),
-    }
-}
-
-fn compare_numbers(left: &Number, right: &Number) -> Option<Ordering> {
-    match (left.as_i128(), right.as_i128()) {
-        (Some(left), Some(right)) => Some(left.cmp(&right)),
-        _ => left.as_f64()?.partial_cmp(&right.as_f64()?),
-    }
+/// A filter's pointer, operator and operand.
+fn split(text: &str) -> Option<(&str, Operator, &str)> {
+    let (pointer, rest) = text.split_at(text.find(['=', '!', '<', '>'])?);
+    let operator = OPERATORS.into_iter().find(|(sign, _)| rest.starts_with(sign))?;
+    Some((pointer.trim(), operator, rest[operator.0.len()..].trim()))
 }
 
 impl FromStr for ValueFilter {
@@ -142,19 +149,15 @@ impl FromStr for ValueFilter {
             let advice = "write it as in >=3 or /state=ready, with one of = != < <= > >=";
             Invalid::malformed("value filter", text, advice)
         };
-        let (pointer, rest) = text.split_at(text.find(['=', '!', '<', '>']).ok_or_else(malformed)?);
-        let (operator, operand) = OPERATORS
-            .into_iter()
-            .find_map(|operator| Some((operator, rest.strip_prefix(operator.0)?.trim())))
-            .ok_or_else(malformed)?;
-        let pointer = pointer.trim();
+        let (pointer, operator, operand) = split(text).ok_or_else(malformed)?;
         let is_pointer = pointer.is_empty() || pointer.starts_with('/');
-        let operand = match serde_json::from_str(operand) {
-            Ok(json) if is_pointer => json,
-            Err(_) if is_pointer && operand.starts_with(char::is_alphanumeric) => operand.into(),
-            _ => return Err(malformed()),
+        let operand = match operand.parse() {
+            Err(_) if operand.starts_with(char::is_alphanumeric) => Json::of(&operand),
+            json => json,
         };
-        Ok(Self { text: text.into(), pointer: pointer.into(), operator, operand })
+        let operand = operand.ok().filter(|_| is_pointer).ok_or_else(malformed)?;
+        let (text, pointer) = (text.into(), pointer.into());
+        Ok(Self { text, pointer, operator, operand, operand_of_version_1: None })
     }
 }
 
@@ -198,6 +201,26 @@ mod tests {
             let parsed: ValueFilter = filter.parse().unwrap();
             assert_eq!(parsed.admits(&value.parse().unwrap()), passes, "{filter} on {value}");
             assert_eq!(parsed.to_string().parse(), Ok(parsed));
+        }
+    }
+
+    #[test]
+    fn comparisons_are_exact_except_in_logs_of_version_1() {
+        let deep = format!(r#"{{"x":{}{},"a":1}}"#, "[".repeat(100_000), "]".repeat(100_000));
+        for (filter, value, passes) in [
+            ("=123456789012345678901234567890", "123456789012345678901234567891", false),
+            (">0", "1e-999", true),
+            ("=12e4567", "12e4567", true),
+            ("=12e4567", r#""12e4567""#, false),
+            ("=[1,{\"a\":2}]", r#"[1.0, {"\u0061":2e0}]"#, true),
+            ("/state=ready", r#"{"state":"ready","x":1e999}"#, true),
+            ("/state=ready", r#"{"\ud800":"\udc00","state":"r\u0065ady"}"#, true),
+            ("/a=1", &deep, true),
+        ] {
+            let (parsed, json): (ValueFilter, _) =
+                (filter.parse().unwrap(), value.parse().unwrap());
+            assert_eq!(parsed.clone().under(Version::V2).admits(&json), passes, "{filter}");
+            assert_eq!(parsed.under(Version::V1).admits(&json), !passes, "{filter} in version 1");
         }
     }
 

@@ -4,6 +4,7 @@
 //! fires inside the fold, it does so once on every server, whatever fails over.
 
 use std::{
+    cmp::Ordering,
     collections::{BTreeMap, BTreeSet},
     mem,
     ops::Bound,
@@ -19,7 +20,7 @@ use super::{
     Store,
     names::{check_confined, check_path},
 };
-use crate::{Entry, Invalid, Key, Keys, Rejection, Selector, Seq, limits};
+use crate::{Entry, Invalid, Json, Key, Keys, Rejection, Selector, Seq, Version, limits};
 
 // What one firing may carry, and the latest firings of all triggers together. Unlike the limits,
 // these are part of what a log means.
@@ -44,7 +45,7 @@ pub struct TriggerSpec {
     pub attach: Option<String>,
 }
 
-/// A trigger's condition. A counter that is absent or not a whole number meets none.
+/// A trigger's condition. A counter that is absent or no number meets none.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(untagged, deny_unknown_fields)]
 #[serde(expecting = "`when` takes `key` with one of `at_least`, `at_most` and `equals` \
@@ -79,14 +80,21 @@ impl When {
         }
     }
 
-    fn holds(&self, keys: &Keys) -> bool {
-        let mut counts = self.counters().iter().map(|key| count(keys, key));
-        let Some(Some(first)) = counts.next() else { return false };
+    fn holds(&self, keys: &Keys, version: Version) -> bool {
+        // Version 1 saw no number but a whole one of 64 bits, with no point or exponent.
+        let is_seen = |value: &&Json| version >= Version::V2 || value.as_i64().is_some();
+        let value = |key: &Key| keys.get(key.as_str()).map(|entry| &entry.value).filter(is_seen);
+        let Some(first) = self.counters().first().and_then(value) else { return false };
+        let is = |test: fn(Ordering) -> bool, other: &Json| {
+            first.compare_numbers(other).is_some_and(test)
+        };
         match self {
-            Self::AtLeast { at_least, .. } => first >= *at_least,
-            Self::AtMost { at_most, .. } => first <= *at_most,
-            Self::Equals { equals, .. } => first == *equals,
-            Self::Equal { .. } => counts.all(|count| count == Some(first)),
+            Self::AtLeast { at_least, .. } => is(Ordering::is_ge, &Json::from(*at_least)),
+            Self::AtMost { at_most, .. } => is(Ordering::is_le, &Json::from(*at_most)),
+            Self::Equals { equals, .. } => is(Ordering::is_eq, &Json::from(*equals)),
+            Self::Equal { equal } => {
+                equal.iter().all(|key| value(key).is_some_and(|other| is(Ordering::is_eq, other)))
+            }
             Self::Gate { .. } => false,
         }
     }
@@ -152,7 +160,7 @@ pub struct Firing {
     pub revision: Seq,
     /// Which firing this is, from 1.
     pub count: u64,
-    /// Its counters.
+    /// Its counters, if they are whole numbers of 64 bits.
     #[schema(value_type = BTreeMap<String, i64>)]
     pub counters: BTreeMap<Key, i64>,
     /// The job whose gate opened.
@@ -301,8 +309,9 @@ impl Store {
     }
 
     fn judge(&mut self, name: &str) {
+        let version = self.version();
         let Some(trigger) = self.triggers.by_name.get_mut(name) else { return };
-        if !trigger.spec.when.holds(&self.keys) {
+        if !trigger.spec.when.holds(&self.keys, version) {
             trigger.armed = true;
         } else if trigger.armed {
             self.fire(name, None);

@@ -10,8 +10,8 @@ use super::{
     names::{check_confined, check_tokens},
 };
 use crate::{
-    Entry, Invalid, Json, Key, LeaseId, Rejection, Selector, Seq, Tokens, ValueFilter, Written,
-    limits,
+    Entry, Invalid, Json, Key, LeaseId, Rejection, Selector, Seq, Tokens, ValueFilter, Version,
+    Written, limits,
 };
 
 /// Operations that are applied in order and as one, if every condition holds.
@@ -161,8 +161,9 @@ impl Store {
     fn require(&self, condition: Condition) -> Result<(), Rejection> {
         let entry = self.keys.get(condition.key.as_str());
         let revision = entry.map(|entry| entry.revision).unwrap_or_default();
-        let value_passes =
-            |filter: ValueFilter| entry.is_some_and(|entry| filter.admits(&entry.value));
+        let value_passes = |filter: ValueFilter| {
+            entry.is_some_and(|entry| filter.under(self.version()).admits(&entry.value))
+        };
         if condition.revision.map_or(entry.is_some(), |expected| expected == revision)
             && condition.value.is_none_or(value_passes)
         {
@@ -184,18 +185,29 @@ impl Store {
                 written.removed = self.delete(&key);
                 written.deleted += u64::from(written.removed.is_some());
             }
-            Operation::DeleteMatching(selector) => {
-                written.deleted += self.delete_matching(&selector)
+            Operation::DeleteMatching(mut selector) => {
+                selector.value = selector.value.map(|filter| filter.under(self.version()));
+                written.deleted += self.delete_matching(&selector);
             }
         }
         Ok(())
     }
 
     fn put(&mut self, key: Key, value: Json, tokens: Tokens, lease: Option<LeaseId>) {
-        let entry = Entry { key, value, revision: self.seq().next(), tokens, lease };
-        self.announce("key.put", entry.key.as_str(), &entry);
+        #[derive(Serialize)]
+        struct Put<'a> {
+            #[serde(flatten)]
+            entry: &'a Entry,
+            /// The revision that it replaces, by which a watch knows whether the key used to match.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            previous: Option<Seq>,
+        }
+
+        let entry = Arc::new(Entry { key, value, revision: self.seq().next(), tokens, lease });
         self.triggers.touch(&entry.key, &self.keys);
-        self.keys.insert(Arc::new(entry));
+        let replaced = self.keys.insert(entry.clone());
+        let previous = replaced.filter(|_| self.version() >= Version::V2).map(|old| old.revision);
+        self.announce("key.put", entry.key.as_str(), &Put { entry: &entry, previous });
     }
 
     fn increment(&mut self, key: Key, by: i64) -> Result<i64, Rejection> {

@@ -12,6 +12,7 @@ use crate::{
     history::{Archive, History},
     member::{Durable, Member},
     raft::Machine,
+    replies::Guard,
 };
 
 const RETENTION: Retention = Retention { age: Duration::from_secs(100), bytes: 100_000 };
@@ -23,7 +24,8 @@ fn open(dir: &Path) -> Durable<Jobs> {
 }
 
 fn command(time: u64, action: Action<Fact>) -> Bytes {
-    Command { request: Uuid::new_v4(), time, action }.encode(Version::NEWEST).unwrap().into()
+    let guard = Some(Guard::After(0));
+    Command { request: Uuid::new_v4(), guard, time, action }.encode(Version::NEWEST).unwrap().into()
 }
 
 fn fact(fact: Fact) -> Bytes {

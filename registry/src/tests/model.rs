@@ -10,6 +10,7 @@ use crate::{
     Condition, Entry, Json, Key, LeaseId, Operation, Selector, Seq, TokenMode, Tokens, TriggerSpec,
     Txn, Version, When, Write, encoding,
     fold::{Action, Command, State},
+    replies::Guard,
 };
 
 #[derive(Clone, Default)]
@@ -232,7 +233,9 @@ proptest! {
             model.aim(&mut write);
             let request = Uuid::from_u128(now.into());
             let action = Action::<super::Fact>::Write(write.clone(), None, 0);
-            let logged = Command { request, time: now, action }.encode(Version::NEWEST).unwrap();
+            let guard = if now % 2 == 0 { Guard::After(0) } else { Guard::Key(7) };
+            let command = Command { request, guard: Some(guard), time: now, action };
+            let logged = command.encode(Version::NEWEST).unwrap();
             let command = || Command::decode(&logged, Version::NEWEST).unwrap().1;
             state.apply(Version::NEWEST, command());
             events.append(&mut state.store.journal.pending);
@@ -245,7 +248,7 @@ proptest! {
             }
 
             let expected = model.clone().after(write, now);
-            prop_assert_eq!(state.written(request, 0).is_ok(), expected.is_some());
+            prop_assert_eq!(state.written(request, guard).is_ok(), expected.is_some());
             model = expected.unwrap_or(model);
             let headers = events.iter().map(|event| event.header());
             let told: Vec<_> = headers.map(|it| (it.kind, it.name.unwrap().to_owned())).collect();

@@ -5,18 +5,19 @@ use uuid::Uuid;
 
 use super::{Fact, Jobs, key, put};
 use crate::{
-    Caller, Error, Filter, Invalid, Json, LeaseId, Operation, Registry, Rejection, Retention,
-    Selector, Seq, ServerId, Subscription, TriggerSpec, Txn, When, Write, Written, limits,
+    Caller, Error, Filter, Invalid, Json, LeaseId, Operation, Registry, Rejection, RequestId,
+    Retention, Selector, Seq, ServerId, Subscription, TriggerSpec, Txn, When, Write, Written,
+    limits,
     net::{Dialer, Token},
     raft,
 };
 
 async fn write(registry: &Registry<Jobs>, write: Write) -> Result<Written, Error> {
-    registry.write(Uuid::new_v4(), None, write).await
+    registry.write(RequestId::once(), None, write).await
 }
 
 async fn propose(registry: &Registry<Jobs>, fact: Fact) -> Seq {
-    registry.propose(Uuid::new_v4(), fact).await.unwrap()
+    registry.propose(RequestId::once(), fact).await.unwrap()
 }
 
 fn on_gate(name: &str, job: Option<u64>, repeat: bool) -> Write {
@@ -34,13 +35,15 @@ fn ready(subscription: &mut Subscription) -> Vec<String> {
 
 #[tokio::test]
 async fn a_retry_gets_the_first_reply_and_a_reused_id_is_refused() {
-    let (registry, request) = (Registry::<Jobs>::in_memory(), Uuid::new_v4());
+    let (registry, request) = (Registry::<Jobs>::in_memory(), RequestId::keyed(Uuid::max()));
     let add = Write::Txn(Operation::Increment { key: key("a/n"), by: 1 }.into());
     for _ in 0..2 {
         assert_eq!(registry.propose(request, Fact::Open(1)).await.unwrap(), Seq(1));
         assert_eq!(registry.write(request, None, add.clone()).await.unwrap().counters, [1]);
     }
     let reused = registry.write(request, None, put("a/n", &7)).await;
+    assert!(matches!(reused, Err(Error::Rejected(Rejection::RequestReused))));
+    let reused = registry.propose(request, Fact::Open(2)).await;
     assert!(matches!(reused, Err(Error::Rejected(Rejection::RequestReused))));
     assert_eq!(registry.seq(), Seq(2));
 }
@@ -61,7 +64,7 @@ async fn a_segment_takes_its_keys_triggers_and_leases_along_and_late_writes_are_
 
     propose(&registry, Fact::Close(1)).await;
     let caller = Some(Caller { job: 1, attempt: 0 });
-    let late = registry.write(Uuid::new_v4(), caller, put("job.1/k", &2)).await;
+    let late = registry.write(RequestId::once(), caller, put("job.1/k", &2)).await;
 
     assert!(matches!(late, Err(Error::Rejected(Rejection::StaleCaller { .. }))));
     let gone = ["trigger.deleted job.1/t", "lease.revoked job.1/2", "key.deleted a/lock"];
@@ -127,6 +130,23 @@ async fn a_subscriber_to_keys_filters_by_prefix_tokens_and_value() {
 
     assert_eq!(ready(&mut subscription), ["key.put a/1", "key.deleted a/1", "key.deleted a/2"]);
     assert_eq!(subscription.cursor(), registry.seq());
+}
+
+#[tokio::test]
+async fn a_key_that_stops_matching_is_told_even_if_its_last_put_has_left_history() {
+    let registry = Registry::<Jobs>::in_memory();
+    write(&registry, put("a/k", &"ready")).await.unwrap();
+    let large = put("b/k", &"x".repeat(limits::VALUE_BYTES - 2));
+    for _ in 0..33 {
+        write(&registry, large.clone()).await.unwrap();
+    }
+    let keys = Some(Selector { value: "=ready".parse().ok(), ..Selector::prefix("a/") });
+    let mut subscription =
+        registry.subscribe(registry.seq(), Filter { keys, ..Filter::default() }).unwrap();
+    for value in [None, Some("broken"), Some("ready"), None] {
+        write(&registry, put("a/k", &value)).await.unwrap();
+    }
+    assert_eq!(ready(&mut subscription), ["key.unmatched a/k", "key.put a/k", "key.unmatched a/k"]);
 }
 
 #[tokio::test]
@@ -206,7 +226,7 @@ async fn a_fact_that_could_not_be_read_back_never_reaches_the_log() {
     let config = raft::Config::new(ServerId(1), dir.path(), Dialer::new(Token::generate()), alone);
     let registry = Registry::<Jobs>::open(config, Retention::default()).await.unwrap();
 
-    let refused = registry.propose(Uuid::new_v4(), Fact::Unreadable(1)).await;
+    let refused = registry.propose(RequestId::once(), Fact::Unreadable(1)).await;
 
     assert!(matches!(refused, Err(Error::Invalid(Invalid::Unreadable(_)))), "{refused:?}");
     assert_eq!(propose(&registry, Fact::Open(1)).await, Seq(1));

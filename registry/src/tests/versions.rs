@@ -5,10 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, task::JoinHandle};
-use uuid::Uuid;
 
 use crate::{
-    Apply, Caller, Filter, Header, Projection, Registry, Retention, Seq, Version,
+    Apply, Caller, Filter, Header, Projection, Registry, RequestId, Retention, Seq, Version,
     raft::{
         Stop,
         tests::cluster::{Cluster, serve, until},
@@ -78,7 +77,7 @@ impl Members {
 
     /// The version that a new fact is folded under.
     async fn propose(&self, via: u64) -> Version {
-        self.get(via).propose(Uuid::new_v4(), ()).await.unwrap()
+        self.get(via).propose(RequestId::once(), ()).await.unwrap()
     }
 
     /// The version in each of a member's events.
@@ -97,7 +96,7 @@ impl Members {
 async fn a_fresh_log_is_at_the_newest_version_from_its_first_entry() {
     assert_eq!(Members::supporting(NEW).await.propose(2).await, NEW);
     let alone = Registry::<Witness>::in_memory();
-    assert_eq!(alone.propose(Uuid::new_v4(), ()).await.unwrap(), Version::NEWEST);
+    assert_eq!(alone.propose(RequestId::once(), ()).await.unwrap(), Version::NEWEST);
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 //! Clients' orders.
 
 use super::Fold;
-use crate::{Change, Command, Limit, RankSet, Rejection, Signal, Step, Stop};
+use crate::{Change, Command, RankSet, Rejection, Signal, Step, Stop, fact::check_checkpoint};
 
 impl Fold<'_> {
     /// Carries out a command. One that is already in force succeeds and emits nothing.
@@ -36,8 +36,7 @@ impl Fold<'_> {
             Command::Release(gate) if self.job.spec.hold.contains(&gate) => {}
             Command::Release(gate) => return Err(Rejection::NotHeld(gate)),
             Command::Checkpoint { reference } => {
-                let fits = reference.len() <= Limit::CHECKPOINT_BYTES && !reference.contains('\0');
-                Limit::Checkpoint.require(fits)?;
+                check_checkpoint(&reference)?;
                 self.emit(Change::Checkpointed { reference });
             }
         }

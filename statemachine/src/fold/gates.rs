@@ -1,7 +1,5 @@
 //! Arriving at gates, and opening or failing them.
 
-use serde_json::Value;
-
 use super::Fold;
 use crate::{
     Accepted, Arrival, Cause, Change, GateFailure, GateName, Limit, RankSet, Rejection, Round, Step,
@@ -10,16 +8,15 @@ use crate::{
 impl Fold<'_> {
     /// One rank enters its next round of a user's gate.
     pub fn arrive(&mut self, arrival: Arrival) -> Result<Accepted, Rejection> {
-        let Arrival { gate, rank, timeout, data } = arrival;
-        if !matches!(gate, GateName::User(_)) {
-            return Err(Rejection::BuiltInGate(gate));
+        arrival.check()?;
+        let Arrival { gate, rank, timeout, data, request } = arrival;
+        let entered = |request| self.job.run.gates.get(&gate)?.round_entered_by(request);
+        if let Some(round) = request.and_then(entered) {
+            return Ok(Accepted::Round(self.job.attempt, round.number));
         }
         self.require_running()?;
         let ranks = RankSet::from(rank.0..rank.0.saturating_add(1));
         self.require_ranks(&ranks)?;
-        let small = is_shallow(&data, Limit::GATE_DATA_DEPTH)
-            && (data.is_null() || data.to_string().len() <= Limit::GATE_DATA_BYTES);
-        Limit::GateData.require(small)?;
 
         let gates = &self.job.run.gates;
         let known = gates.get(&gate);
@@ -30,7 +27,7 @@ impl Fold<'_> {
         }))?;
 
         let deadline = timeout.map(|timeout| self.now + timeout);
-        self.emit(Change::Arrived { gate, round, ranks, deadline, data });
+        self.emit(Change::Arrived { gate, round, ranks, deadline, data, request });
         Ok(Accepted::Round(self.job.attempt, round))
     }
 
@@ -38,8 +35,15 @@ impl Fold<'_> {
     pub(super) fn reach(&mut self, gate: GateName, ranks: &RankSet) -> RankSet {
         let ranks = self.job.run.gates.yet_to_arrive(&gate, ranks);
         if !ranks.is_empty() {
-            let (deadline, data) = (None, Value::Null);
-            self.emit(Change::Arrived { gate, round: 0, ranks: ranks.clone(), deadline, data });
+            let (deadline, data, request) = (None, None, None);
+            self.emit(Change::Arrived {
+                gate,
+                round: 0,
+                ranks: ranks.clone(),
+                deadline,
+                data,
+                request,
+            });
         }
         ranks
     }
@@ -90,15 +94,5 @@ impl Fold<'_> {
             })
             .collect();
         failed.into_iter().for_each(|change| self.emit(change));
-    }
-}
-
-/// Events and replies wrap the data further, and must stay within what JSON parsers accept.
-fn is_shallow(value: &Value, depth: usize) -> bool {
-    let inner = |inner| depth > 0 && is_shallow(inner, depth - 1);
-    match value {
-        Value::Array(items) => items.iter().all(inner),
-        Value::Object(fields) => fields.values().all(inner),
-        _ => true,
     }
 }

@@ -96,12 +96,12 @@ impl Job {
             Change::LeftoversRunning { node } => _ = run.leftovers.insert(node.clone()),
             Change::RanksEnded => run.ranks_ended = true,
             Change::LeftoversSettled { node } => _ = run.leftovers.remove(node),
-            Change::Arrived { gate, round, ranks, deadline, data } => {
+            Change::Arrived { gate, round, ranks, deadline, data, request } => {
                 if let Some(round) = run.gates.enter(gate, *round, now) {
                     round.arrived.extend_with(ranks);
                     round.deadline = round.deadline.into_iter().chain(*deadline).min();
-                    let brought = ranks.first().filter(|_| !data.is_null());
-                    round.data.extend(brought.map(|rank| (rank, data.clone())));
+                    round.data.extend(ranks.first().zip(data.clone()));
+                    round.requests.extend(*request);
                 }
                 run.gates.prune(gate, size);
             }

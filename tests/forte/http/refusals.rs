@@ -56,7 +56,7 @@ fn a_request_past_a_limit_is_refused_at_once() {
         http.post(&format!("{path}/gates/g/arrive"), format!(r#"{{"rank":0,"data":{data}}}"#))
     };
     arrive(json!("x".repeat(70_000)).to_string()).refuses(413, "too-large");
-    arrive("[".repeat(10_000) + &"]".repeat(10_000)).refuses(400, "malformed-json");
+    arrive("[".repeat(10_000) + &"]".repeat(10_000)).refuses(413, "too-large");
     assert_eq!(arrive("[[1]]".into()).ok()["round"], 0);
 }
 

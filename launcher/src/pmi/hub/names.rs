@@ -6,7 +6,8 @@
 use std::time::Duration;
 
 use forte_registry::{
-    Condition, Error, Json, Key, LeaseId, Operation, Rejection, Seq, Tokens, Txn, Write, limits,
+    Condition, Error, Json, Key, LeaseId, Operation, Rejection, RequestId, Seq, Tokens, Txn, Write,
+    limits,
 };
 use forte_statemachine::Span;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -118,7 +119,7 @@ impl Caller {
         let request = Uuid::new_v5(&Uuid::nil(), by.namespace.as_bytes());
         let ttl_ms = limits::LEASE_TTL.as_millis() as u64;
         let grant = Write::GrantLease { ttl_ms, segment: Some(self.run.segment()) };
-        Ok(LeaseId(self.write(request, grant).await?.0))
+        Ok(LeaseId(self.write(RequestId::keyed(request), grant).await?.0))
     }
 
     /// Asks `decide` about a name, again after each change, until it has a result. What it wants
@@ -149,7 +150,7 @@ impl Caller {
                     let unchanged =
                         Condition { key: slot.key, revision: Some(slot.revision), value: None };
                     let txn = Txn { conditions: vec![unchanged], operations: vec![operation] };
-                    match self.write(Uuid::new_v4(), Write::Txn(txn)).await {
+                    match self.write(RequestId::once(), Write::Txn(txn)).await {
                         Err(Error::Rejected(Rejection::ConditionFailed { .. })) => {}
                         written => return Ok(written.map(|_| result)?),
                     }
@@ -168,7 +169,7 @@ impl Caller {
     }
 
     /// Writes as the caller's run, so that nothing is written once that has ended.
-    async fn write(&self, request: Uuid, write: Write) -> Result<Seq, Error> {
+    async fn write(&self, request: RequestId, write: Write) -> Result<Seq, Error> {
         let caller = forte_registry::Caller { job: self.run.job.0, attempt: self.run.attempt.0 };
         Ok(self.runtime.registry().write(request, Some(caller), write).await?.revision)
     }

@@ -41,7 +41,7 @@ impl Caller {
         // An info key may name a hostfile.
         let spec = tokio::task::spawn_blocking(move || child_of(&parent, spawn)).await;
         let spec = spec.or(Err(Failure::Unavailable))?.map_err(|error| refused(&error))?;
-        let request = Request { id: self.id, principal: Principal::Rank(self.run) };
+        let request = Request::keyed(self.id, Principal::Rank(self.run));
         let child = match self.runtime.submit(request, JobSpec { parent: Some(job), ..spec }).await
         {
             Ok(child) => child.id,

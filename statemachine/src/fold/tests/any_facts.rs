@@ -47,7 +47,16 @@ fn act(story: &mut Story, [kind, job, node, x, y]: [u8; 5]) {
         15 => {
             let (gate, timeout) = (GateName::User("g".into()), Some(Span::from_secs(y.into())));
             let rank = Rank((x % 4).into());
-            Fact::Arrived(id, Arrival { gate, rank, timeout, data: json!([y]) })
+            Fact::Arrived(
+                id,
+                Arrival {
+                    gate,
+                    rank,
+                    timeout,
+                    data: format!("[{y}e999]").parse().ok(),
+                    request: Some(Uuid::from_u128(y.into())),
+                },
+            )
         }
         _ => return story.wait((x % 8).into()),
     };

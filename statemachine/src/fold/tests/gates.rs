@@ -2,7 +2,13 @@ use super::*;
 
 fn arrive(story: &mut Story, job: JobId, rank: u32, timeout: Option<u64>) -> u32 {
     let (gate, timeout) = ("step".parse().unwrap(), timeout.map(Span::from_secs));
-    let arrival = Arrival { gate, rank: Rank(rank), timeout, data: json!(rank) };
+    let arrival = Arrival {
+        gate,
+        rank: Rank(rank),
+        timeout,
+        data: format!("{rank}.10").parse().ok(),
+        request: None,
+    };
     match story.tell(Fact::Arrived(job, arrival)).unwrap() {
         Accepted::Round(_, round) => round,
         other => panic!("{other:?}"),
@@ -49,7 +55,7 @@ fn a_gate_in_a_loop_hands_over_data_and_keeps_few_rounds() {
     }
     let last = round(&story, job, 4).unwrap();
     assert_eq!((last.state, last.data.len()), (GateState::Open, 4));
-    assert_eq!(last.data[0], (Rank(3), json!(3)));
+    assert_eq!(last.data[0], (Rank(3), "3.10".parse().unwrap()));
     assert_eq!(round(&story, job, 3), None);
 }
 
@@ -73,4 +79,17 @@ fn a_held_gate_opens_only_when_released() {
     assert_eq!(round(&story, job, 0).unwrap().state, GateState::Waiting);
     story.command(job, Command::Release("step".parse().unwrap())).unwrap();
     assert_eq!(round(&story, job, 0).unwrap().state, GateState::Open);
+}
+
+#[test]
+fn a_repeated_request_finds_its_round_and_emits_nothing() {
+    let (mut story, job) = Story::running(json!({}));
+    let mut arrive = |request| {
+        let (gate, request) = ("step".parse().unwrap(), Some(Uuid::from_u128(request)));
+        let arrival = Arrival { gate, rank: Rank(0), timeout: None, data: None, request };
+        story.tell(Fact::Arrived(job, arrival)).unwrap()
+    };
+    let rounds = [0, 0, 1, 0].map(|round| Accepted::Round(0.into(), round));
+    assert_eq!([7, 7, 8, 7].map(&mut arrive), rounds);
+    assert_eq!(story.events(), ["gate.arrived step"; 2]);
 }
