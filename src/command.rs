@@ -146,21 +146,15 @@ pub fn main(mut args: Vec<OsString>) -> ExitCode {
 #[inline(never)]
 fn execute(args: Vec<OsString>) -> ExitCode {
     let Cli { context, command } = Cli::parse_from(args);
-    let role = match &command {
-        Command::Server { .. } | Command::Agent(_) => Role::Cluster,
-        Command::Client(client) if !matches!(**client, ClientCommand::Doctor(_)) => Role::Client,
-        _ => Role::Any,
-    };
-    if let Err(error) = machine::require(role) {
-        return Error::from(error).report(context.json);
-    }
     let status = match command {
         Command::Run => Ok(run::main(Flavor::Run, &[])),
         Command::Mpirun => Ok(run::main(Flavor::Mpirun, &[])),
         Command::Torchrun(command) => command.execute(&context),
         Command::Client(command) => block_on(command.execute(&context)),
-        Command::Server { dir } => server::main(&dir),
-        Command::Agent(command) => command.execute(),
+        Command::Server { dir } => {
+            machine::require(Role::Cluster).and_then(|()| server::main(&dir))
+        }
+        Command::Agent(command) => machine::require(Role::Cluster).and_then(|()| command.execute()),
         Command::Unpack => Ok(run::unpack()),
         Command::Completions { shell } => install::completions(shell),
         Command::Man { dir } => install::man_pages(&dir),

@@ -7,12 +7,14 @@ use std::{
 };
 
 use forte_api::{Client, ClientError};
+use forte_launcher::system::Role;
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     access::Access,
     cluster::DOWN_MARK,
     error::{Error, Result},
+    machine,
 };
 
 /// The options that every command takes.
@@ -36,6 +38,7 @@ impl Context {
 
     /// The way in to the selected cluster, or else to the runtime that started this process.
     pub fn access(&self) -> Result<Access> {
+        machine::require(Role::Client)?;
         match self.cluster_dir() {
             Some(dir) => Ok(Access::read(&dir)?),
             None => Access::of_this_rank()?.ok_or(Error::NoCluster),

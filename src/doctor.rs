@@ -167,8 +167,7 @@ async fn trial_job() -> (State, String) {
 
 /// Whether a cluster could live in `directory`. Standalone jobs do not need that.
 fn cluster_support(directory: &Path) -> (State, String) {
-    let supported = machine::require(Role::Cluster).map_err(Error::from);
-    match supported.and_then(|()| Home::at(directory)?.check_locks()) {
+    match machine::require(Role::Cluster).and_then(|()| Home::at(directory)?.check_locks()) {
         Ok(()) => (State::Ok, format!("one can run in {}", directory.display())),
         Err(error) => (State::Warning, error.to_string()),
     }

@@ -26,8 +26,8 @@ pub enum MachineError {
 }
 
 /// Checks that this process can play `role`, and lifts the soft limits that are in its way.
-pub fn require(role: Role) -> Result<(), MachineError> {
-    system::check_calls(role)?;
+pub fn require(role: Role) -> Result<()> {
+    system::check_calls(role).map_err(MachineError::from)?;
     // First, since it records the limits that ranks get.
     lift_limits();
     let descriptors = if role == Role::Cluster { 64 } else { 32 };
@@ -53,10 +53,10 @@ fn raise(resource: Resource, needed: u64, unit: u64) -> Result<(), MachineError>
 
 /// Runs the whole program, so that no limit of the user's ends it without a word.
 pub fn run_within_limits(program: fn() -> ExitCode) -> ExitCode {
-    if let Err(refused) = system::check_calls(Role::Any) {
-        return Error::from(MachineError::from(refused)).report(false);
-    }
     survive_large_files();
+    if let Err(error) = require(Role::Any) {
+        return error.report(false);
+    }
     explain_missing_threads();
     if getrlimit(Resource::Stack).current.is_none_or(|bytes| bytes >= STACK_BYTES) {
         return program();

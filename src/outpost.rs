@@ -38,7 +38,7 @@ pub fn main(wanted_version: Option<&OsString>) -> ExitCode {
 
 fn serve() -> Result<ExitCode> {
     // Forked first, while this process is small and has one thread.
-    let nursery = Nursery::fork().map_err(Error::io("fork"))?;
+    let nursery = Nursery::fork().map_err(Error::io("run jobs here"))?;
     block_on(async {
         let observer: Observer = Arc::new(narrate);
         let mut post = Post::open(&observer).await?;

@@ -33,6 +33,7 @@ use super::{
     shepherd::{self, refuse},
     socket, tree,
 };
+use crate::system::{Role, check_calls};
 
 /// How long the nursery may neglect its shepherds to tell the agent why it cannot have another.
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(1);
@@ -51,6 +52,7 @@ impl Nursery {
     /// Starts the nursery. Call it early, while this process is small: every shepherd is a copy.
     /// From here on, soft limits that were meant for ranks no longer bind this process.
     pub fn fork() -> io::Result<Self> {
+        check_calls(Role::Job).map_err(io::Error::other)?;
         crate::resources::lift_limits();
         Self::fork_with(temporary_name()?)
     }

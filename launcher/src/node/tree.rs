@@ -2,18 +2,32 @@
 //!
 //! The caller is a subreaper, so a process that daemonizes stays among its descendants. Reading
 //! `/proc` is slow, and is needed only when something outlives its rank or a watchdog is set.
+//! Where it is missing, another namespace's or hides processes, the kernel still tells of children.
 
-use std::{collections::BTreeMap, fs, time::Duration};
+mod children;
+
+use std::{collections::BTreeMap, fs, path::PathBuf, sync::LazyLock, time::Duration};
 
 use rustix::{
     io::Errno,
-    process::{Pid, Signal, WaitOptions, WaitStatus, getpid, kill_process, wait, waitpid},
+    process::{
+        Pid, Signal, WaitOptions, WaitStatus, getpgid, getpid, getsid, kill_process, wait, waitpid,
+    },
 };
 
 use super::nursery::ChildSignals;
+use crate::system::ProcessTable;
 
 /// How long a killed process may take to go, as when it is stuck on a dead file server.
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Whether `/proc` has the process ids that this process knows.
+pub(super) static HAS_PROC: LazyLock<bool> = LazyLock::new(ProcessTable::is_usable);
+
+/// A process's file in `/proc`, unless that would be some other process's.
+pub(super) fn file_of(pid: Pid, name: &str) -> Option<PathBuf> {
+    HAS_PROC.then(|| format!("/proc/{pid}/{name}").into())
+}
 
 /// One line of the process table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +63,21 @@ impl Process {
         })
     }
 
+    /// What the kernel tells of a child that `/proc` does not show.
+    fn unlisted(pid: Pid) -> Self {
+        Self {
+            pid,
+            parent: getpid().as_raw_pid(),
+            group: Pid::as_raw(getpgid(Some(pid)).ok()),
+            session: Pid::as_raw(getsid(Some(pid)).ok()),
+            ticks: 0,
+            // None would mean that it has exited.
+            resident_pages: 1,
+            faults: 0,
+            ignored_signals: 0,
+        }
+    }
+
     pub fn ignores(&self, signal: i32) -> bool {
         self.ignored_signals >> (signal - 1) & 1 == 1
     }
@@ -57,14 +86,16 @@ impl Process {
 /// This process's children, each followed by its own descendants.
 pub(super) fn families() -> Vec<Vec<Process>> {
     let mut children = BTreeMap::<i32, Vec<Process>>::new();
-    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+    let table = HAS_PROC.then(|| fs::read_dir("/proc").ok()).flatten();
+    for entry in table.into_iter().flatten().flatten() {
         let pid = entry.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?));
         let read = |pid| Process::parse(pid, &fs::read(entry.path().join("stat")).ok()?);
         if let Some(process) = pid.and_then(read) {
             children.entry(process.parent).or_default().push(process);
         }
     }
-    let heads = children.remove(&getpid().as_raw_pid()).unwrap_or_default();
+    let unlisted = || children::likely().into_iter().map(Process::unlisted).collect();
+    let heads = children.remove(&getpid().as_raw_pid()).unwrap_or_else(unlisted);
     let family = |head| {
         let (mut family, mut visited) = (vec![head], 0);
         while let Some(Process { pid, .. }) = family.get(visited) {
@@ -102,14 +133,17 @@ pub(super) fn sweep(spared: impl Fn(Pid) -> bool) {
     while std::time::Instant::now() < deadline {
         let doomed = families().into_iter().filter(|family| !spared(family[0].pid)).flatten();
         // One that has changed its user, as under sudo, is beyond reach.
-        let killed: Vec<_> =
-            doomed.filter(|it| kill_process(it.pid, Signal::KILL).is_ok()).collect();
+        let kill = |pid: &Pid| kill_process(*pid, Signal::KILL).is_ok();
+        let mut killed: Vec<_> = doomed.map(|process| process.pid).filter(kill).collect();
+        if killed.is_empty() && ProcessTable::current() != ProcessTable::Whole {
+            killed.extend(children::all().into_iter().filter(|&pid| !spared(pid)).filter(kill));
+        }
         if killed.is_empty() {
             return;
         }
         std::thread::sleep(Duration::from_millis(1));
-        for process in killed {
-            let _ = waitpid(Some(process.pid), WaitOptions::NOHANG);
+        for pid in killed {
+            let _ = waitpid(Some(pid), WaitOptions::NOHANG);
         }
     }
 }

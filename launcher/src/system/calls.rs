@@ -11,7 +11,7 @@ use self::Role::{Any, Client, Cluster, Job};
 /// What a process is about to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// It is not yet known.
+    /// It is not yet known: the process has just started, and has one thread.
     Any,
     /// Run ranks, with nothing on disk.
     Job,
@@ -139,7 +139,18 @@ pub fn check_calls(role: Role) -> Result<(), Refused> {
             return Err(Refused { call, cause });
         }
     }
-    check_threads()
+    if role == Any {
+        check_umask()?;
+        check_threads()?;
+    }
+    Ok(())
+}
+
+/// No argument makes this call fail, so it is undone. That is safe before there are threads.
+fn check_umask() -> Result<(), Refused> {
+    let before = attempt(libc::SYS_umask, &[0o077]);
+    let restored = before.and_then(|mask| attempt(libc::SYS_umask, &[mask as i32]));
+    restored.map(drop).map_err(|cause| Refused { call: "umask", cause })
 }
 
 /// glibc starts a thread with `clone3` since 2.34, and tries `clone` only after ENOSYS.
@@ -157,7 +168,7 @@ fn attempt(number: c_long, arguments: &[i32]) -> io::Result<c_long> {
     let [a, b, c, d, e, f] =
         std::array::from_fn(|at| c_long::from(arguments.get(at).copied().unwrap_or(0)));
     // SAFETY: no argument is a usable address, so the kernel touches no memory of this process.
-    // Each call only answers a question, or fails before it does anything.
+    // Each call only answers a question, sets the umask, or fails before it does anything.
     match unsafe { libc::syscall(number, a, b, c, d, e, f) } {
         -1 => Err(io::Error::last_os_error()),
         result => Ok(result),

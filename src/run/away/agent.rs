@@ -1,7 +1,7 @@
 //! An outpost as the agent of a standalone run.
 
 use std::{
-    fs::File, future::pending, io::Write, net::IpAddr, os::fd::AsRawFd, path::PathBuf,
+    fs::File, future::pending, io::Write, net::IpAddr, os::unix::fs::OpenOptionsExt, path::Path,
     process::ExitCode, time::Duration,
 };
 
@@ -14,14 +14,13 @@ use forte_launcher::{
 };
 use forte_statemachine::placement::DeclaredNode;
 use futures_util::FutureExt;
-use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::mpsc, time::timeout};
 
 use super::pulse;
 use crate::{
     daemon::stop_signal,
-    error::{Error, Result},
+    error::{Error, Result, say},
 };
 
 /// How long an agent looks for the launcher's best address. Most jobs never use it.
@@ -46,7 +45,8 @@ pub async fn be_agent(mut post: Post, order: AgentOrder, nursery: Nursery) -> Re
     let stop = stop_signal()?;
     let located = timeout(LOCATING, api.locate()).await.ok().and_then(Result::ok);
     let endpoint = located.or_else(|| api.candidates().into_iter().next());
-    let (_kept_open, ca) = in_memory(&api.ca).map_err(Error::io("store the CA certificate"))?;
+    let ca = nursery.temporary_file().to_owned();
+    store_certificate(&api.ca, &ca);
 
     let spec = node.describe(resources::this_machine(node.host.name.clone(), needs_hardware));
     let mut config = node::Config::new(spec);
@@ -76,10 +76,11 @@ pub async fn be_agent(mut post: Post, order: AgentOrder, nursery: Nursery) -> Re
     Ok(ExitCode::SUCCESS)
 }
 
-/// A file that ranks can open by name, and that goes with this process however that ends.
-fn in_memory(text: &str) -> std::io::Result<(File, PathBuf)> {
-    let mut file = File::from(memfd_create(c"ca.pem", MemfdFlags::CLOEXEC)?);
-    file.write_all(text.as_bytes())?;
-    let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
-    Ok((file, path.into()))
+/// Puts the CA's certificate where ranks can read it. Most never do, so a failure ends no job.
+fn store_certificate(text: &str, path: &Path) {
+    let file = File::options().write(true).create_new(true).mode(0o600).open(path);
+    if let Err(error) = file.and_then(|mut file| file.write_all(text.as_bytes())) {
+        let error = Error::io(format!("write {}", path.display()))(error);
+        say(format!("{error}; ranks on this host cannot use Forte's API"));
+    }
 }

@@ -13,9 +13,9 @@ use std::{
 };
 
 use forte_statemachine::Rank;
-use rustix::process::Pid;
+use rustix::process::{Pid, test_kill_process};
 
-use crate::node::tree::Process;
+use crate::node::tree::{Process, file_of};
 
 /// How many different commands a description names, and how many process ids for each.
 const COMMANDS_NAMED: usize = 10;
@@ -29,7 +29,7 @@ type Channel = (u64, u64);
 
 /// The rank and incarnation that a process descends from, if it has kept its environment.
 pub(super) fn origin(pid: Pid) -> Option<(Rank, u32)> {
-    let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
+    let environment = fs::read(file_of(pid, "environ")?).ok()?;
     let number = |prefix: &[u8]| {
         let value = environment.split(|&byte| byte == 0).find_map(|it| it.strip_prefix(prefix))?;
         str::from_utf8(value).ok()?.parse().ok()
@@ -49,7 +49,8 @@ impl Channels {
     /// `own_input` holds the inodes of the pipes that bring the job's standard input.
     pub fn of(pid: Pid, own_input: &[u64]) -> Self {
         let mut channels = Self::default();
-        for entry in fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten() {
+        let entries = file_of(pid, "fd").and_then(|directory| fs::read_dir(directory).ok());
+        for entry in entries.into_iter().flatten().flatten() {
             let Ok(file) = fs::metadata(entry.path()) else { continue };
             let (kind, channel) = (file.file_type(), (file.dev(), file.ino()));
             if kind.is_fifo() || kind.is_char_device() {
@@ -106,11 +107,14 @@ pub(super) fn describe<'a>(processes: impl IntoIterator<Item = &'a Process>) -> 
 fn command_of(pid: Pid) -> Option<Vec<u8>> {
     let read = |name| {
         let mut bytes = Vec::new();
-        let file = File::open(format!("/proc/{pid}/{name}")).ok()?;
+        let file = File::open(file_of(pid, name)?).ok()?;
         file.take(COMMAND_BYTES as u64 + 1).read_to_end(&mut bytes).ok()?;
         Some(bytes).filter(|bytes| !bytes.is_empty())
     };
-    read("cmdline").or_else(|| read("comm"))
+    let is_hidden = || {
+        !file_of(pid, "stat").is_some_and(|file| file.exists()) && test_kill_process(pid).is_ok()
+    };
+    read("cmdline").or_else(|| read("comm")).or_else(|| is_hidden().then(|| b"?".into()))
 }
 
 fn list(processes: impl Iterator<Item = (Vec<u8>, i32)>) -> Option<String> {

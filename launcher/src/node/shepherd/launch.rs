@@ -29,10 +29,11 @@ use super::{
     watchdog::Watchdog,
 };
 use crate::{
-    node::wire::Start,
+    node::{tree, wire::Start},
     output::Stream,
     pmi,
     resources::{self, RankLimits},
+    system::ProcessTable,
     torch,
 };
 
@@ -62,7 +63,7 @@ impl Launch<'_> {
         let mut results = Vec::new();
         let mut programs = BTreeMap::new();
         let mut spawner = Spawner::new(ranks.len());
-        let affordable = self.check_descriptors(ranks);
+        let affordable = self.check_descriptors(ranks).and_then(|()| self.check_process_table());
         let spec = &self.start.assignment.spec;
         // A PyTorch job has one program, and some of its workers' variables depend on that one's.
         let for_torch = spec.torch.as_ref().and(spec.apps.first());
@@ -111,6 +112,15 @@ impl Launch<'_> {
                 ),
             )),
             _ => Ok(()),
+        }
+    }
+
+    fn check_process_table(&self) -> Result<(), Refusal> {
+        let is_needed =
+            self.watchdog.is_some() || self.start.assignment.spec.debug.stacks_on_timeout;
+        match is_needed && !*tree::HAS_PROC {
+            true => Err(Refusal(Exit::Refused, ProcessTable::UNUSABLE.into())),
+            false => Ok(()),
         }
     }
 
