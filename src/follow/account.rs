@@ -57,15 +57,26 @@ impl Account {
     }
 
     async fn relay_events(&self, client: &Client, job: JobId) -> Result<(), ClientError> {
-        let kinds = Some("job.waiting,job.restarting,rank.restarting".to_owned());
+        let kinds = Some("job.waiting,job.allocated,job.restarting,rank.restarting".to_owned());
         let query = EventQuery { after: Some(Seq(0)), job: Some(job), kinds, ..Default::default() };
         let mut events = client.events(&query).await?;
+        let mut last_size = None;
         loop {
-            if let Change::RankRestarting { node, exited, .. } = events.next().await?.parse()? {
-                let noun = plural("rank", exited.ranks.len() as usize);
-                self.tell(format!("restarting: {noun} {} on {node} {}", exited.ranks, exited.exit));
-            } else {
-                self.catch_up(&client.job(job).await?);
+            match events.next().await?.parse()? {
+                Change::RankRestarting { node, exited, .. } => {
+                    let (ranks, exit) = (exited.ranks, exited.exit);
+                    let noun = plural("rank", ranks.len() as usize);
+                    self.tell(format!("restarting: {noun} {ranks} on {node} {exit}"));
+                }
+                Change::Allocated { placement } => {
+                    let size: u32 = placement.app_sizes.iter().sum();
+                    if let Some(before) = last_size.replace(size).filter(|&before| before != size) {
+                        self.tell(format!(
+                            "job {job} changes its size from {before} to {size}; -n would keep it"
+                        ));
+                    }
+                }
+                _ => self.catch_up(&client.job(job).await?),
             }
         }
     }

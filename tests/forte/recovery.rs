@@ -81,6 +81,18 @@ fn a_spare_takes_over_from_a_lost_node_once_its_rank_is_surely_dead() {
 }
 
 #[test]
+fn a_job_without_a_size_says_so_when_it_restarts_on_fewer_nodes() {
+    let site = cluster(2);
+    let running = site.run("--max-restarts 1 --lease 3", &format!("echo up; {AWAIT_GO}")).start();
+    running.wait_for_stdout("up", 2);
+    let agent = silence(&site, "node2");
+    running.wait_for_stderr("changes its size from 2 to 1");
+    signal(agent, Signal::CONT);
+    site.write("go", "");
+    running.finish().ok();
+}
+
+#[test]
 fn a_shepherd_that_is_stuck_on_a_file_does_not_let_its_rank_outlast_the_lease() {
     let site = cluster(1);
     // Nobody reads this, so a write to it hangs as one to a dead file server would.

@@ -64,6 +64,15 @@ fn a_job_that_too_few_gpus_make_smaller_says_so() {
 }
 
 #[test]
+fn a_job_that_its_allocation_makes_smaller_says_so() {
+    let site = Site::standalone();
+    site.write("nodes", "localhost\n");
+    let ran =
+        site.run("--host localhost:2", "echo $FORTE_SIZE").env("PBS_NODEFILE", "nodes").finish();
+    assert_eq!(ran.ok().says("listed with 2 slots, but was granted 1").stdout, "1\n");
+}
+
+#[test]
 fn a_limit_above_a_hosts_hard_one_is_cut_and_that_is_said() {
     let site = Mock::new(1, "ulimit -s 4096; ulimit -Ss 2048");
     let with_stack = |size| {
