@@ -38,6 +38,8 @@ impl Daemon {
 /// Completes at SIGTERM or SIGINT. Both are caught from the moment of this call.
 pub fn stop_signal() -> Result<impl Future<Output = ()>> {
     let catch = |kind| signal(kind).map_err(Error::io("catch signals"));
+    // A scheduler sends these to all of a step's processes, for its ranks. They stay caught.
+    drop((catch(SignalKind::user_defined1())?, catch(SignalKind::user_defined2())?));
     let (mut term, mut int) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
     Ok(async move {
         tokio::select! {

@@ -162,7 +162,7 @@ impl Lan {
         nsenter.arg(format!("--wd={}", self.path(host, "/root").display()))
     }
 
-    /// Starts Slurm on a host's loopback, with the nodes `n1` to `n3` of four CPUs each.
+    /// Starts Slurm on a host. The nodes `n1` to `n3` are `host1` to `host3`, or else that host.
     pub fn start_slurm(&self, host: &str) -> io::Result<()> {
         let mut nsenter = Command::new("nsenter");
         succeed(self.enter(host, &mut nsenter).args([
