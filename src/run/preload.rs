@@ -59,6 +59,8 @@ impl Shipment {
         let bundle = Bundle::gather(wanted, spec, shelf.lot())?;
         let stays_held = spec.hold.contains(&GateName::Mapped);
         spec.hold.extend((!stays_held).then_some(GateName::Mapped));
+        // A node that lacks the directory has not had the files either.
+        spec.cwd_or_home = false;
         let patience = spec.ending.startup_timeout.unwrap_or(PATIENCE);
         spec.ending.hold_timeout = (!stays_held).then_some(patience);
         Ok(Some(Self { bundle, to_all_nodes: spec.lease().is_some(), stays_held, patience }))

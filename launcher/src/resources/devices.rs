@@ -23,8 +23,12 @@ fn granted() -> Option<Vec<String>> {
 pub fn users_gpus(spec: &JobSpec) -> Option<Vec<String>> {
     let own = spec.apps.first().and_then(|app| app.env.as_ref());
     let variable = |name: &str| {
-        let shared =
-            || spec.env.as_ref()?.get(name).filter(|_| variables::is_users(spec, name.as_ref()));
+        let shared = || {
+            spec.env
+                .as_ref()?
+                .get(name)
+                .filter(|_| variables::users(spec).contains(OsStr::new(name)))
+        };
         own.and_then(|env| env.get(name)).or_else(shared).and_then(OsStr::to_str).map(String::from)
     };
     // Most jobs have no list, and need not look for a driver.

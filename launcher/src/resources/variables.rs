@@ -5,7 +5,8 @@
 //! turns out to have set, as a site's TaskProlog and plugins do.
 
 use std::{
-    collections::BTreeMap,
+    cell::LazyCell,
+    collections::{BTreeMap, BTreeSet},
     ffi::{OsStr, OsString},
     fmt::Write,
     os::unix::ffi::OsStrExt,
@@ -22,45 +23,58 @@ pub type Variables = BTreeMap<OsString, OsString>;
 pub const SENT_VARIABLES: &str = "FORTE_SENT_VARIABLES";
 
 /// All that a job without an environment gets, besides what describes its node.
-const BASICS: &str = "PATH HOME USER LANG";
+const BASICS: &[&str] = &["PATH", "HOME", "USER", "LANG"];
 
 // In these lists, a final `*` stands for any ending.
 
 /// The node's value replaces the submitter's, and without one the variable goes.
-const OF_HOST: &str = "HOST HOSTNAME DBUS_SESSION_BUS_ADDRESS XDG_RUNTIME_DIR XDG_SESSION_ID";
+const OF_HOST: &[&str] =
+    &["HOST", "HOSTNAME", "DBUS_SESSION_BUS_ADDRESS", "XDG_RUNTIME_DIR", "XDG_SESSION_ID"];
 
 /// These lead to a login's own credentials, so they replace the submitter's if the login has them.
-const OF_LOGIN: &str = "KRB5CCNAME SSH_AUTH_SOCK SSH_CLIENT SSH_CONNECTION";
+const OF_LOGIN: &[&str] = &["KRB5CCNAME", "SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION"];
 
 /// The devices that a process may use.
-const GPU_LISTS: &str = "CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES \
-    GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK HABANA_VISIBLE_MODULES HABANA_VISIBLE_DEVICES \
-    ASCEND_RT_VISIBLE_DEVICES MLU_VISIBLE_DEVICES NEURON_RT_VISIBLE_CORES TPU_VISIBLE_CHIPS";
+#[rustfmt::skip]
+const GPU_LISTS: &[&str] = &[
+    "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK", "HABANA_VISIBLE_MODULES", "HABANA_VISIBLE_DEVICES",
+    "ASCEND_RT_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES", "NEURON_RT_VISIBLE_CORES",
+    "TPU_VISIBLE_CHIPS",
+];
 
 /// What else a scheduler grants on a node.
-const GRANTS: &str = "SLINGSHOT_* CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
+const GRANTS: &[&str] = &["SLINGSHOT_*", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"];
 
 /// Where in a Slurm job a process is.
-const OF_SLURM_TASK: &str = "SLURMD_NODENAME SLURM_NODEID SLURM_PROCID SLURM_LOCALID SLURM_GTIDS \
-    SLURM_TASK_PID SLURM_TOPOLOGY_ADDR* SLURM_CPUS_ON_NODE SLURM_GPUS_ON_NODE SLURM_SHARDS_ON_NODE \
-    SLURM_JOB_GPUS SLURM_JOB_NICS SLURM_STEPID SLURM_STEP_* SLURM_SRUN_COMM_* \
-    SLURM_LAUNCH_NODE_IPADDR";
+#[rustfmt::skip]
+const OF_SLURM_TASK: &[&str] = &[
+    "SLURMD_NODENAME", "SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS",
+    "SLURM_TASK_PID", "SLURM_TOPOLOGY_ADDR*", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE",
+    "SLURM_SHARDS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_JOB_NICS", "SLURM_STEPID", "SLURM_STEP_*",
+    "SLURM_SRUN_COMM_*", "SLURM_LAUNCH_NODE_IPADDR",
+];
 
 /// These would tell of Forte's step, with its one task on each node, in place of the user's job.
-const OF_OUR_STEP: &str = "SLURM_NTASKS* SLURM_NPROCS SLURM_NNODES SLURM_NODELIST \
-    SLURM_JOB_NUM_NODES SLURM_JOB_NAME SLURM_TASKS_PER_NODE SLURM_DISTRIBUTION SLURM_CPU_BIND* \
-    SLURM_MEM_* SLURM_CPUS_PER_* SLURM_GPUS_PER_* SLURM_TRES_* SLURM_EXPORT_ENV SLURM_UMASK \
-    SLURM_EXTERNAL_LAUNCHER SLURM_RLIMIT_* SRUN_*";
+#[rustfmt::skip]
+const OF_OUR_STEP: &[&str] = &[
+    "SLURM_NTASKS*", "SLURM_NPROCS", "SLURM_NNODES", "SLURM_NODELIST", "SLURM_JOB_NUM_NODES",
+    "SLURM_JOB_NAME", "SLURM_TASKS_PER_NODE", "SLURM_DISTRIBUTION", "SLURM_CPU_BIND*",
+    "SLURM_MEM_*", "SLURM_CPUS_PER_*", "SLURM_GPUS_PER_*", "SLURM_TRES_*", "SLURM_EXPORT_ENV",
+    "SLURM_UMASK", "SLURM_EXTERNAL_LAUNCHER", "SLURM_RLIMIT_*", "SRUN_*",
+];
 
 /// A shell sets these for itself, and Forte's own are for the agent.
-const NEVER_THE_NODES: &str =
-    "_ PWD OLDPWD SHLVL IFS OPTIND PPID PS1 PS2 PS4 SHELLOPTS BASHOPTS FORTE_*";
+#[rustfmt::skip]
+const NEVER_THE_NODES: &[&str] = &[
+    "_", "PWD", "OLDPWD", "SHLVL", "IFS", "OPTIND", "PPID", "PS1", "PS2", "PS4", "SHELLOPTS",
+    "BASHOPTS", "FORTE_*",
+];
 
-fn is_in(list: &str, name: &OsStr) -> bool {
-    let name = name.as_bytes();
-    list.as_bytes().split(|&byte| byte == b' ').any(|entry| match entry {
-        [start @ .., b'*'] => name.starts_with(start),
-        whole => name == whole,
+fn is_in(list: &[&str], name: &OsStr) -> bool {
+    list.iter().any(|entry| match entry.as_bytes() {
+        [start @ .., b'*'] => name.as_bytes().starts_with(start),
+        whole => name.as_bytes() == whole,
     })
 }
 
@@ -78,13 +92,13 @@ fn describes_node(name: &OsStr) -> bool {
     is_gpu_list(name) || is_in(GRANTS, name) || is_in(OF_SLURM_TASK, name)
 }
 
-/// Whether the user chose this variable's value, or its absence.
-pub(super) fn is_users(spec: &JobSpec, name: &OsStr) -> bool {
+/// The variables whose value, or whose absence, the user chose.
+pub(super) fn users(spec: &JobSpec) -> BTreeSet<&OsStr> {
     match &spec.user_variables {
-        Some(names) => names.iter().any(|own| **own == *name),
+        Some(names) => names.iter().map(|name| &**name).collect(),
         None => {
-            let mut submitted = spec.env.iter().flat_map(|env| env.iter());
-            !is_in(OF_SLURM_TASK, name) && submitted.any(|(own, _)| own == name)
+            let submitted = spec.env.iter().flat_map(|env| env.iter()).map(|(name, _)| name);
+            submitted.filter(|name| !is_in(OF_SLURM_TASK, name)).collect()
         }
     }
 }
@@ -124,7 +138,7 @@ impl<'a> Step<'a> {
         // The shell that starts an agent drops or rewrites other names, such as bash's functions.
         let is_plain = name.as_bytes().iter().all(|it| it.is_ascii_alphanumeric() || *it == b'_');
         let now = self.node.get(name).map(|value| checksum(value));
-        let is_of_job = now.is_some() && is_in("SLURM_JOB*", name);
+        let is_of_job = now.is_some() && is_in(&["SLURM_JOB*"], name);
         let differs = now != self.sent.get(&checksum(name)).copied();
         (differs || is_of_job)
             && is_plain
@@ -142,22 +156,23 @@ pub(crate) fn for_job(spec: &JobSpec, node: &Variables) -> Variables {
     let sent = node.get(OsStr::new(SENT_VARIABLES));
     let is_login = sent.is_some_and(|sent| sent.is_empty()) && spec.env.is_some();
     let step = sent.filter(|sent| !sent.is_empty()).map(|sent| Step::new(sent, node));
+    let users = LazyCell::new(|| users(spec));
     let is_nodes = |name: &OsStr| {
         let is_steps = || step.as_ref().is_some_and(|step| step.decides(name));
-        (describes_node(name) || is_steps()) && !is_users(spec, name)
+        (describes_node(name) || is_steps()) && !users.contains(name)
     };
 
     all.retain(|name, value| {
         if !is_in(OF_HOST, name) {
             return !is_nodes(name);
         }
-        let host = is_in("HOST HOSTNAME", name).then(|| super::host_name().into());
+        let host = is_in(&["HOST", "HOSTNAME"], name).then(|| super::host_name().into());
         node.get(name).cloned().or(host).map(|own| *value = own).is_some()
     });
     for (name, value) in node {
         let is_logins = || {
             let is_free = !all.contains_key(name) && !is_in(NEVER_THE_NODES, name);
-            is_in(OF_LOGIN, name) || is_free && !is_users(spec, name)
+            is_in(OF_LOGIN, name) || is_free && !users.contains(&**name)
         };
         if is_nodes(name) || is_login && is_logins() {
             all.insert(name.clone(), value.clone());

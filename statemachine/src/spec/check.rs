@@ -93,6 +93,7 @@ impl JobSpec {
             .iter()
             .flat_map(|app| app.argv.iter().chain(&app.cwd).chain(&app.prefix))
             .chain(&self.cwd)
+            .chain(self.user_variables.iter().flatten())
             .chain(&self.io.output_filename)
             .map(|text| &**text)
             .chain(self.torch_names().map(OsStr::new))
