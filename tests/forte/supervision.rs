@@ -171,6 +171,17 @@ fn chosen_ranks_run_in_a_window() {
 }
 
 #[test]
+#[ignore = "needs xterm and Xvfb"]
+fn a_rank_in_a_window_keeps_its_exit_status() {
+    let site = Site::standalone();
+    for (script, status) in [("test -t 1", 0), ("exit 3", 3), ("kill -TERM $$", 143)] {
+        let mut run = site.command("xvfb-run");
+        run.args("--auto-servernum forte run -n 1 --xterm 0 sh -c".split(' ')).arg(script);
+        run.finish().exits(status);
+    }
+}
+
+#[test]
 #[ignore = "needs gdb"]
 fn a_timeout_can_collect_every_ranks_stack() {
     everywhere(|site| {

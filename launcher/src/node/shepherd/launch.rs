@@ -170,8 +170,9 @@ impl Launch<'_> {
         let mut file = find(arguments.first().map_or(OsStr::new(""), |name| name))?;
         let executable = directory.join(&file);
         if spec.debug.xterm.contains(rank) {
-            arguments = self.in_xterm(rank, &executable, app);
-            file = find(OsStr::new("xterm"))?;
+            let xterm = directory.join(find(OsStr::new("xterm"))?);
+            arguments = self.in_xterm(rank, &xterm, &executable, app);
+            file = "/bin/sh".into();
         } else if program::is_bare_script(&executable) {
             arguments.splice(..1, ["sh".into(), executable.clone().into()]);
             file = "/bin/sh".into();
@@ -209,14 +210,14 @@ impl Launch<'_> {
         Ok(Program { image: Rc::new(image), file, directory })
     }
 
-    fn in_xterm(&self, rank: Rank, executable: &Path, app: &App) -> Vec<OsString> {
+    fn in_xterm(&self, rank: Rank, xterm: &Path, executable: &Path, app: &App) -> Vec<OsString> {
         let assignment = &self.start.assignment;
         let title = format!("job {} rank {rank} on {}", assignment.run.job, assignment.node);
-        let hold = assignment.spec.debug.xterm_hold.then_some("-hold");
-        let xterm =
-            ["xterm", "-T", &title].into_iter().chain(hold).chain(["-e"]).map(OsString::from);
+        let hold = if assignment.spec.debug.xterm_hold { "-hold" } else { "" };
+        let shell = ["sh", "-c", include_str!("window.sh"), "forte-window"].map(OsString::from);
+        let window = [xterm.into(), title.into(), hold.into(), executable.into()];
         let arguments = app.argv.iter().skip(1).map(|it| it.to_os_string());
-        xterm.chain([executable.into()]).chain(arguments).collect()
+        shell.into_iter().chain(window).chain(arguments).collect()
     }
 
     fn start_one(
