@@ -41,6 +41,8 @@ pub(super) struct Process {
     pub resident_pages: u64,
     /// Page faults so far.
     pub faults: u64,
+    /// It is running or waiting for a CPU, not sleeping.
+    pub is_runnable: bool,
     ignored_signals: u64,
 }
 
@@ -58,6 +60,7 @@ impl Process {
             session: field(6)? as i32,
             ticks: (14..=17).filter_map(field).sum(),
             resident_pages: field(24)?,
+            is_runnable: fields.first() == Some(&"R"),
             faults: [10, 12].into_iter().filter_map(field).sum(),
             ignored_signals: field(33)?,
         })
@@ -74,6 +77,7 @@ impl Process {
             // None would mean that it has exited.
             resident_pages: 1,
             faults: 0,
+            is_runnable: false,
             ignored_signals: 0,
         }
     }

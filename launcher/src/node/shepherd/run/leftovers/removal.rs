@@ -27,6 +27,10 @@ use crate::node::{
     tree::{self, Process},
 };
 
+/// How long a removal waits for a process that has only just been forked, and how often it looks.
+const START_UP_WAIT: Duration = Duration::from_millis(500);
+const START_UP_CHECK: Duration = Duration::from_millis(5);
+
 /// Which processes a removal is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Scope {
@@ -85,6 +89,13 @@ struct Leftover {
     signalled: Option<Signal>,
 }
 
+impl Leftover {
+    /// Whether it may have yet to open its streams, and so cannot be told from a filter.
+    fn is_starting(&self) -> bool {
+        self.process.pid == self.head.pid && self.process.is_runnable && self.process.ticks < 2
+    }
+}
+
 /// The leftovers at one moment.
 pub(super) struct Survey(Vec<Leftover>);
 
@@ -121,6 +132,7 @@ pub(super) struct Removal {
     signal: Signal,
     step: Step,
     step_at: Instant,
+    begun: Instant,
     kill_at: Instant,
     /// A process that is dying stays in the table for a while, and is named only once.
     killed: BTreeSet<i32>,
@@ -142,7 +154,7 @@ impl Removal {
         kill_at: Instant,
     ) -> Self {
         let (step, killed) = (Step::SignalOthers, BTreeSet::new());
-        Self { scope, reason, signal, step, step_at: now, kill_at, killed }
+        Self { scope, reason, signal, step, step_at: now, begun: now, kill_at, killed }
     }
 
     pub fn due(&self) -> Instant {
@@ -178,7 +190,8 @@ impl Removal {
         let targets: Vec<_> = survey.0.iter().filter(|it| self.covers(it)).collect();
         let pid = |it: &&Leftover| it.process.pid.as_raw_pid();
         if self.is_of_holders() && targets.is_empty() && matches!(self.step, Step::SignalOthers) {
-            round.has_hidden_holder = true;
+            // It may be a filter, for all that is known.
+            (round.has_hidden_holder, round.kills_filter) = (true, true);
         }
         if self.kill_at <= now {
             // Each look may find processes that were forked during the one before.
@@ -186,7 +199,10 @@ impl Removal {
         }
         // An earlier removal may be giving these time to save their work.
         let own: Vec<_> = targets.iter().copied().filter(|it| round.seen.insert(pid(it))).collect();
-        if self.step_at <= now {
+        let may_wait = matches!(self.step, Step::SignalOthers) && now < self.begun + START_UP_WAIT;
+        if may_wait && own.iter().any(|it| it.is_starting()) {
+            self.step_at = now + START_UP_CHECK;
+        } else if self.step_at <= now {
             (self.step, self.step_at) = self.take_step(own, round, now);
         }
         !targets.is_empty() || self.scope == Scope::All
