@@ -14,6 +14,10 @@ use forte_launcher::{
 };
 use forte_statemachine::placement::DeclaredNode;
 use futures_util::FutureExt;
+use rustix::{
+    io::Errno,
+    process::{WaitOptions, getpid, set_child_subreaper, wait},
+};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::mpsc, time::timeout};
 
@@ -67,12 +71,18 @@ pub async fn be_agent(mut post: Post, order: AgentOrder, nursery: Nursery) -> Re
         // At its time limit Slurm signals all of a step's processes. The ranks need time to save.
         () = stop, if !post.is_scheduled => OnStop::EndJobs,
     };
+    // A scheduler kills what a step has left, so the step lasts as long as those processes do.
+    let outlives_job = post.is_scheduled && on_stop == OnStop::SpareLeftovers;
+    if outlives_job {
+        set_child_subreaper(Some(getpid())).map_err(Error::io("adopt the job's processes"))?;
+    }
     // The launcher may be gone, so failing to tell it is no error.
     for remark in agent.stop(on_stop).await {
         let _ = sender.queue(&FromAgent::Remark(remark));
     }
     let _ = timeout(LAST_WORDS, sender.close()).await;
     shelf.iter().for_each(Shelf::clear);
+    while outlives_job && matches!(wait(WaitOptions::empty()), Ok(_) | Err(Errno::INTR)) {}
     Ok(ExitCode::SUCCESS)
 }
 

@@ -286,3 +286,17 @@ fn over_ssh_a_daemon_outlives_only_a_job_that_succeeds_on_every_host() {
         wait_until("Forte to leave the host", || hosts.processes("host2") == left);
     }
 }
+
+#[test]
+#[ignore = "needs root and Slurm"]
+fn under_slurm_the_job_step_lasts_as_long_as_a_daemon() {
+    let hosts = Hosts::bare(0);
+    hosts.lan.start_slurm("login").unwrap();
+    hosts.write("login", "/root/daemon", LEAVE_DAEMON);
+    let script = "daemon=$(forte run --host n2 sh daemon); forte run true; kill -0 $daemon
+        ps -o args= -p $(ps -o ppid= -p $daemon) | grep -o outpost; kill $daemon
+        while squeue --steps | grep -q forte; do sleep 0.1; done";
+    hosts.write("login", "/root/job", script);
+    let done = hosts.sh("login", "salloc --quiet --nodes 3 sh -e job").finish().ok();
+    assert_eq!(done.stdout, "outpost\n");
+}
