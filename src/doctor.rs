@@ -15,7 +15,10 @@ use forte_launcher::{
     system::{OWN_PROGRAM, ProcessTable, Role, own_program, own_program_path},
 };
 use forte_statemachine::{NodeState, placement::hostfile};
-use rustix::process::{Resource, getrlimit};
+use rustix::{
+    fs::StatVfs,
+    process::{Resource, getrlimit},
+};
 use serde::Serialize;
 
 use crate::{
@@ -202,11 +205,13 @@ fn limit(resource: Resource, flag: &str) -> (State, String) {
 }
 
 fn directory(path: &Path, if_unusable: State) -> (State, String) {
-    let usable = tempfile::tempfile_in(path).and_then(|file| Ok(rustix::fs::fstatvfs(file)?));
+    let usable = tempfile::tempfile_in(path).map(rustix::fs::fstatvfs);
+    let free_mib = |space: StatVfs| space.f_bavail.saturating_mul(space.f_frsize) >> 20;
     let path = path.display();
-    match usable.map(|space| space.f_bavail.saturating_mul(space.f_frsize) >> 20) {
-        Ok(free @ ENOUGH_MIB..) => (State::Ok, format!("{path}: {free} MiB free")),
-        Ok(free) => (State::Warning, format!("{path}: only {free} MiB free; MPI may run out")),
+    match usable.map(|space| space.map(free_mib)) {
+        Ok(Ok(free @ ENOUGH_MIB..)) => (State::Ok, format!("{path}: {free} MiB free")),
+        Ok(Ok(free)) => (State::Warning, format!("{path}: only {free} MiB free; MPI may run out")),
+        Ok(Err(error)) => (State::Warning, format!("{path}: free space unknown: fstatfs: {error}")),
         Err(error) => (if_unusable, format!("{path} cannot be written: {error}")),
     }
 }

@@ -4,12 +4,14 @@
 
 mod calls;
 mod descriptors;
+mod interfaces;
 mod limits;
 mod procfs;
 
 pub use self::{
     calls::{Refused, Role, check_calls, lock_refused, refused},
     descriptors::open_descriptors,
+    interfaces::ipv4_interfaces,
     limits::{limit_hint, limit_text},
     procfs::{OWN_PROGRAM, ProcessTable, boot_id, own_program, own_program_path},
 };

@@ -69,7 +69,8 @@ impl Nursery {
                     refuse(their_first.into(), &error, None);
                 }
             }
-            std::fs::remove_file(&temporary_file)
+            let _ = std::fs::remove_file(&temporary_file);
+            Ok(())
         })?;
         Ok(Self { pid, requests, first: Some(first), temporary_file })
     }

@@ -17,6 +17,8 @@ static ADDRESSES: LazyLock<Vec<IpAddr>> = LazyLock::new(|| {
     interfaces().into_iter().map(|(_, address)| address).chain(loopback).collect()
 });
 
+use crate::system;
+
 /// This host's name, as the kernel has it.
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
@@ -82,7 +84,7 @@ pub fn interfaces() -> Vec<(String, IpAddr)> {
     // entry has a C string as its name, and no address or one of the type that its family says.
     unsafe {
         if libc::getifaddrs(&mut list) != 0 {
-            return found;
+            return system::ipv4_interfaces().unwrap_or_default();
         }
         for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
             let address: IpAddr = match entry.ifa_addr.as_ref().map(|any| any.sa_family.into()) {

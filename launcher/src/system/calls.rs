@@ -76,6 +76,7 @@ const PROBES: &[Probe] = &[
     Probe("fcntl", libc::SYS_fcntl, ALL, &[BAD, libc::F_GETFL]),
     Probe("fdatasync", libc::SYS_fdatasync, &[], &[BAD]),
     Probe("flock", libc::SYS_flock, &[], &[BAD, libc::LOCK_UN]),
+    Probe("fstat", libc::SYS_fstat, &[Job], &[BAD]),
     Probe("fsync", libc::SYS_fsync, &[], &[BAD]),
     Probe("ftruncate", libc::SYS_ftruncate, &[], &[BAD]),
     Probe("futex", libc::SYS_futex, ALL, &[1, libc::FUTEX_WAKE]),

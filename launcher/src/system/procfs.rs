@@ -55,7 +55,9 @@ pub fn boot_id() -> Option<Uuid> {
 pub fn own_program_path() -> io::Result<PathBuf> {
     // The kernel also records the name that it executed. Forte never changes its directory.
     let executed = || OsStr::from_bytes(rustix::param::linux_execfn().to_bytes());
-    std::env::current_exe().or_else(|_| fs::canonicalize(executed()))
+    std::env::current_exe()
+        .or_else(|_| fs::canonicalize(executed()))
+        .or_else(|_| std::path::absolute(executed()))
 }
 
 /// The best name by which to read or execute this program: [`OWN_PROGRAM`], if there is a `/proc`.

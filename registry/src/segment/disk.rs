@@ -106,5 +106,9 @@ impl Drop for Staged {
 /// Makes later reads see only what is on the disk or on its way there. After a failed sync, the
 /// kernel may keep pages that it has given up writing, and no later sync would tell.
 pub fn drop_cache(file: &File) -> io::Result<()> {
-    Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?)
+    match rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed) {
+        // It is only advice, which a sandbox need not take.
+        Err(rustix::io::Errno::NOSYS | rustix::io::Errno::PERM) => Ok(()),
+        advised => Ok(advised?),
+    }
 }
