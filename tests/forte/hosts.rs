@@ -75,7 +75,7 @@ fn ranks_run_on_their_hosts_and_reach_the_runtime_over_tls() {
     let ran = site.across("--stdin all", script).feed("in\n").ok();
     assert_eq!(
         ran.sorted_lines(),
-        ["h1.lab https in", "h2 https in", "h2 https in", "localhost http in"]
+        ["h1.lab me@h1.lab https in", "h2 h2 https in", "h2 h2 https in", "localhost http in"]
     );
     assert_eq!(ran.stderr, "");
     assert_eq!(site.calls(), ["launcher h2", "launcher me@h1.lab"]);

@@ -165,6 +165,8 @@ pub(crate) fn for_job(spec: &JobSpec, node: &Variables) -> Variables {
     all.retain(|name, value| {
         if !is_in(OF_HOST, name) {
             return !is_nodes(name);
+        } else if spec.user_variables.is_some() && users.contains(&**name) {
+            return true;
         }
         let host = is_in(&["HOST", "HOSTNAME"], name).then(|| super::host_name().into());
         node.get(name).cloned().or(host).map(|own| *value = own).is_some()

@@ -132,7 +132,7 @@ fn runs_side_by_side_or_inside_a_step_stay_where_they_belong() {
 #[ignore = "needs root and Slurm"]
 fn a_warning_from_slurm_reaches_the_ranks_and_does_not_end_their_agents() {
     let rank =
-        "trap \"echo warned; exit\" USR1; touch ready$FORTE_RANK; while :; do sleep 0.1; done";
+        "trap \"echo warned; exit 0\" USR1; touch ready$FORTE_RANK; while :; do sleep 0.1; done";
     let script = format!(
         "forte run -N 1 sh -c '{rank}' & run=$!
         until [ -e ready0 ] && [ -e ready1 ]; do sleep 0.05; done
