@@ -134,7 +134,15 @@ impl FromRequestParts<Api> for Lender {
 /// reply, or one that was meant for a different request.
 fn request_id(principal: &Principal, parts: &Parts) -> Result<RequestId, ApiError> {
     let key = parts.headers.get(IDEMPOTENCY_KEY).filter(|key| !key.is_empty());
-    let Some(key) = key else { return Ok(RequestId::once()) };
+    let position = parts.headers.get(POSITION);
+    let key = match (key, position) {
+        (Some(key), _) => key,
+        (None, None) => return Ok(RequestId::once()),
+        (None, Some(_)) => {
+            let message = "Forte-Position needs an Idempotency-Key beside it";
+            return Err(ApiError::invalid("invalid-header", message));
+        }
+    };
     let caller = match principal {
         Principal::Rank(run) => Uuid::from_u64_pair(run.job.0, run.attempt.0.into()),
         Principal::Owner | Principal::Reader => Uuid::max(),
@@ -142,7 +150,7 @@ fn request_id(principal: &Principal, parts: &Parts) -> Result<RequestId, ApiErro
     let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
     let name = [parts.method.as_str().as_bytes(), target.as_bytes(), key.as_bytes()].join(&b' ');
     let uuid = Uuid::new_v5(&caller, &name);
-    let Some(position) = parts.headers.get(POSITION) else { return Ok(RequestId::keyed(uuid)) };
+    let Some(position) = position else { return Ok(RequestId::keyed(uuid)) };
     let began = position.to_str().ok().and_then(|position| position.parse().ok());
     began.map(|began| RequestId::dated(uuid, began)).ok_or_else(|| {
         ApiError::invalid("invalid-header", "Forte-Position must be as GET /v1/position gave it")

@@ -67,6 +67,9 @@ pub(super) fn each_line(
     for (line, content) in numbered_lines(text) {
         let end = [content.find('#'), content.find("//")].into_iter().flatten().min();
         let content = content[..end.unwrap_or(content.len())].trim();
+        if content.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(LineError { line, cause: InputError::NotText });
+        }
         // Any kind of space parts words here, since no name can hold one.
         if let Some(lookalike) = content.split_whitespace().find_map(Lookalike::first_in) {
             return Err(LineError { line, cause: lookalike.into() });

@@ -91,6 +91,11 @@ fn typeset_characters_are_named_with_their_file_and_line() {
         .finish()
         .exits(2)
         .says("hosts:2: this has an en");
+    site.write("hosts", b"localhost\xa0slots=2\n");
+    site.forte("run --dry-run --hostfile hosts true")
+        .finish()
+        .exits(2)
+        .says("hosts:1: this is not");
     site.write("ranks", "rank 0=localhost slot=0–1\n");
     site.forte("run --dry-run --rankfile ranks true")
         .finish()

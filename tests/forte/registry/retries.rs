@@ -78,6 +78,8 @@ fn a_dated_write_counts_once_on_any_server_and_one_with_an_unknown_date_never() 
             .post("/v1/kv/a/n", INCREMENT)
             .refuses(400, "invalid-header");
     }
+    let keyless = site.http().with("Forte-Position", date.as_str().unwrap());
+    keyless.post("/v1/kv/a/other", INCREMENT).refuses(400, "invalid-header");
     assert_eq!(listed(&site, ""), "a/n");
 }
 
