@@ -16,7 +16,7 @@ use serde::Deserialize;
 
 use super::{RegistryError, lease::LeaseCommand, parse_value};
 use crate::{
-    context::{Context, print},
+    context::{Context, print, print_to_stderr},
     error::Result,
     table::{Table, or_dash, plain, plain_lines},
 };
@@ -225,13 +225,33 @@ fn changes(event: &ReceivedEvent) -> Result<String> {
     })
 }
 
-/// Every page as one, with the revision of the first.
+/// Every key that matches, as of one revision unless they are too large to travel together.
 async fn list(client: &Client, query: &KeyQuery) -> Result<KeyPage> {
     let mut all = client.keys(query, &NamePaging::largest(None)).await?;
+    if all.next.is_none() {
+        return Ok(all);
+    }
+    // Pages are of different revisions, so together they could show half of a transaction.
+    match client.watch(query, WatchStart { after: None, current: true }).await {
+        Ok(mut events) => {
+            let CurrentKeys { seq, entries } = events.next().await?.parse()?;
+            return Ok(KeyPage { entries, revision: seq, next: None });
+        }
+        Err(error) if error.code() == Some("too-large") => {}
+        Err(error) => return Err(error.into()),
+    }
+    let mut latest = all.revision;
     while let Some(after) = all.next.take() {
         let page = client.keys(query, &NamePaging::largest(Some(after.to_string()))).await?;
         all.entries.extend(page.entries);
         all.next = page.next;
+        latest = page.revision;
+    }
+    if latest != all.revision {
+        let first = all.revision;
+        print_to_stderr(format_args!(
+            "forte: these keys are too large to read at once; they are from revisions {first} to {latest}\n"
+        ));
     }
     Ok(all)
 }

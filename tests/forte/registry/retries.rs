@@ -109,7 +109,9 @@ mod slow {
         site.revive();
 
         // A server that is far behind must not give a new write an old date.
-        site.http_to(away["endpoint"].as_str().unwrap()).post("/v1/kv/a/new", INCREMENT).ok();
+        let behind = site.http_to(away["endpoint"].as_str().unwrap());
+        let answer = || Some(behind.post("/v1/kv/a/new", INCREMENT)).filter(|it| it.status != 503);
+        wait_for("the server to catch up", answer).ok();
         assert_eq!(client.increment(&key("a/client"), 1).await.unwrap().value, 2);
         assert_eq!(keyed.post("/v1/kv/a/keyed", INCREMENT).ok()["value"], 1);
         dated.post("/v1/kv/a/dated", INCREMENT).refuses(409, "request-too-old");

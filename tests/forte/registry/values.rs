@@ -146,3 +146,26 @@ fn waiting_for_a_trigger_that_left_values_out_is_no_success() {
     let waited = site.forte("trigger wait t --json").finish().exits(125).says("more keys matched");
     assert_eq!(waited.json()["fired"]["truncated"], true);
 }
+
+#[test]
+fn a_listing_of_several_pages_shows_no_half_of_a_transaction() {
+    let site = servers_only();
+    for n in 0..10 {
+        site.forte(&format!("kv put a/m{n} -")).feed("x".repeat(1_000_000)).ok();
+    }
+    let both = ["a/a", "a/z"].map(|key| json!({"increment": {"key": key, "by": 1}}));
+    let http = site.http();
+    let advance = || http.post("/v1/txn", json!({"operations": both})).ok();
+    advance();
+
+    let listed = std::thread::scope(|scope| {
+        let listing = scope.spawn(|| site.json("kv list a/"));
+        while !listing.is_finished() {
+            advance();
+        }
+        listing.join().unwrap()
+    });
+
+    assert_eq!(listed["entries"][11]["key"], "a/z");
+    assert_eq!(listed["entries"][0]["value"], listed["entries"][11]["value"]);
+}
