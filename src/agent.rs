@@ -7,7 +7,7 @@ use std::{
 };
 
 use forte_launcher::{
-    node::{self, Agent, Nursery, OnStop},
+    node::{self, Agent, Nursery, OnStop, OutputShare},
     resources,
 };
 use forte_registry::net::{ClusterId, Endpoint, Token};
@@ -40,6 +40,9 @@ pub struct AgentCommand {
     /// The slots to join with [default: one for each core]
     #[arg(long, value_name = "S")]
     slots: Option<u32>,
+    /// The share of the disk's free space that jobs' output may take [default: 50%]
+    #[arg(long, value_name = "PERCENT")]
+    output_share: Option<OutputShare>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,6 +55,8 @@ pub struct Settings {
     /// The certificate of the cluster's CA.
     #[serde(default)]
     pub ca: Option<String>,
+    #[serde(default)]
+    pub output_share: OutputShare,
 }
 
 /// The name of a real host's agent directory. A host may well be called `server1`.
@@ -63,10 +68,12 @@ impl AgentCommand {
     /// Works until SIGTERM or SIGINT. Its jobs go on, and the next agent here takes them over.
     pub fn execute(self) -> Result<ExitCode> {
         let nursery = Nursery::fork().map_err(Error::io("fork"))?;
+        let output_share = self.output_share;
         let is_set_up =
             self.name.is_none() && self.slots.is_none() && self.dir.join(SETTINGS_FILE).exists();
         let home = if is_set_up { Home::at(&self.dir)? } else { self.set_up()? };
-        let (daemon, settings) = Daemon::enter(home.path(), SETTINGS_FILE)?;
+        let (daemon, mut settings): (_, Settings) = Daemon::enter(home.path(), SETTINGS_FILE)?;
+        settings.output_share = output_share.unwrap_or(settings.output_share);
         daemon.finish(block_on(work(&daemon, settings, nursery)))
     }
 
@@ -81,17 +88,20 @@ impl AgentCommand {
         home.create()?;
         let _not_in_use = home.claim()?;
         let node = Host::new(name, self.slots).into();
-        home.save(SETTINGS_FILE, &Settings { node, cluster: None, token, endpoints, ca })?;
+        let output_share = self.output_share.unwrap_or_default();
+        let settings = Settings { node, cluster: None, token, endpoints, ca, output_share };
+        home.save(SETTINGS_FILE, &settings)?;
         Ok(home)
     }
 }
 
 async fn work(daemon: &Daemon, mut settings: Settings, nursery: Nursery) -> Result<()> {
-    let Settings { node, cluster, token, endpoints, ca } = &settings;
+    let Settings { node, cluster, token, endpoints, ca, output_share } = &settings;
     let stop = daemon::stop_signal()?;
     let mut config =
         node::Config::new(node.describe(resources::this_machine(node.host.name.clone(), true)));
     (config.state, config.endpoints) = (Some(daemon.home.join(STATE_DIR)), endpoints.clone());
+    config.output_share = *output_share;
     if let Some(certificate) = ca {
         replace_file(config.ca.insert(daemon.home.join(CA_FILE)), certificate.as_bytes())?;
     }

@@ -89,6 +89,8 @@ pub enum Error {
     LogFilter(tracing_subscriber::filter::ParseError),
     #[error(transparent)]
     Machine(#[from] crate::machine::MachineError),
+    #[error("some of the job's output is missing")]
+    OutputMissing,
     #[error("cannot write the output: {0}{hint}", hint = limit_hint(.0))]
     Output(io::Error),
     #[error("cannot {action}: {source}{}", limit_hint(source))]
@@ -107,6 +109,7 @@ impl From<PrintError<Self>> for Error {
         match error {
             PrintError::Read(error) => error,
             PrintError::Write(error) => Self::Output(error),
+            PrintError::Incomplete => Self::OutputMissing,
         }
     }
 }
@@ -149,6 +152,7 @@ impl Error {
                 ("unavailable", OWN_FAILURE)
             }
             Self::Unanswered(signal) => ("unavailable", signal.exit_code()),
+            Self::OutputMissing => ("output-missing", OWN_FAILURE),
             Self::Output(_) | Self::Io { .. } => ("io", OWN_FAILURE),
         }
     }

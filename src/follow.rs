@@ -133,7 +133,10 @@ impl<H: Host> Follower<'_, H> {
                 },
                 view = &mut ending => progress.ended = Some(view?),
                 error = &mut delivery => return Err(error),
-                () = &mut draining => break,
+                () = &mut draining => {
+                    say("left before all of the job's output was shown");
+                    break;
+                }
                 () = &mut narration => {}
             }
             let wants_to_leave = progress.interrupts.first().is_some();

@@ -58,6 +58,9 @@ pub fn launch(mut invocation: Invocation) -> Result<ExitCode> {
         invocation.spec.io.stdin = Stdin::None;
     }
     let options = &invocation.client;
+    if !options.dry_run {
+        input::add_whole_input(&mut invocation.spec, options.detach)?;
+    }
     if options.dry_run {
         map::dry_run(&invocation).map(|()| ExitCode::SUCCESS)
     } else if let Some(dir) = &options.replicated {

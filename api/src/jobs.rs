@@ -10,12 +10,16 @@ mod trace;
 use std::{collections::BTreeSet, sync::Arc, time::SystemTime};
 
 use axum::extract::State;
-use forte_launcher::{Principal, Request};
+use forte_launcher::{
+    Principal, Request,
+    output::{self, MissingOutput},
+};
 use forte_registry::Seq;
 use forte_statemachine::{
     Exit, Failure, GateName, Job, JobId, JobSpec, RankSet, Signal, Step, Summary, Time,
     placement::{AppPlan, Mapper, Plan},
 };
+use futures_util::future::OptionFuture;
 use http::{HeaderName, StatusCode, header};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -68,6 +72,11 @@ pub struct JobView {
     pub checkpoint: Option<String>,
     /// Every child job that it has had.
     pub children: Vec<JobId>,
+    /// What is missing from an ended job's output: each has `job`, `attempt`, `node` and a `gap`.
+    /// The nodes are asked only when the job is fetched without `at` or `wait`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<Object>>)]
+    pub missing_output: Option<Vec<MissingOutput>>,
     /// What was submitted, less the environment.
     #[schema(value_type = JobSpec)]
     pub spec: Arc<JobSpec>,
@@ -95,6 +104,7 @@ impl JobView {
             held: job.held.clone(),
             checkpoint: job.checkpoint.clone(),
             children: job.children.clone(),
+            missing_output: None,
             spec: job.spec.clone(),
         }
     }
@@ -209,7 +219,11 @@ async fn get_job(
             let ended = |job: &Job| job.ended.map(|_| JobView::of(job));
             api.long_wait(api.runtime.until(id, ended)).await?
         }
-        (None, false) => api.job(&principal, id, None, JobView::of).await?,
+        (None, false) => {
+            let look = |job: &Job| (JobView::of(job), output::missing(api.runtime.clone(), job));
+            let (view, missing) = api.job(&principal, id, None, look).await?;
+            JobView { missing_output: OptionFuture::from(missing).await, ..view }
+        }
     };
     Ok(Json(view))
 }

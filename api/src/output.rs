@@ -7,7 +7,7 @@ mod input;
 mod stream;
 
 use axum::{extract::State, response::IntoResponse};
-use forte_launcher::output::{self, Batch, Cursor, Entry, JsonGap, JsonText};
+use forte_launcher::output::{self, Batch, Cursor, Entry, JsonText, MissingOutput};
 use forte_statemachine::{JobId, RankSet};
 use futures_util::{FutureExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
@@ -60,7 +60,7 @@ struct OutputPage<'a> {
 #[serde(untagged)]
 enum JsonEntry<'a> {
     Text(JsonText<'a>),
-    Gap(JsonGap<'a>),
+    Gap(MissingOutput),
 }
 
 pub(crate) fn routes() -> Routes {
@@ -102,7 +102,9 @@ async fn read_output(
     let entries = batches.iter().flat_map(|Batch { origin, entries, .. }| {
         entries.iter().map(move |entry| match entry {
             Entry::Text(text) => JsonEntry::Text(JsonText::new(origin, text, &text.bytes)),
-            Entry::Gap(gap) => JsonEntry::Gap(JsonGap { origin, gap }),
+            Entry::Gap(gap) => {
+                JsonEntry::Gap(MissingOutput { origin: origin.clone(), gap: gap.clone() })
+            }
         })
     });
     Ok(Json(OutputPage { entries: entries.collect(), cursor, ended }).into_response())

@@ -21,6 +21,7 @@ mod call;
 mod core;
 mod litter;
 mod nursery;
+mod room;
 mod shepherd;
 mod socket;
 mod tree;
@@ -30,6 +31,7 @@ pub use self::{
     agent::{Agent, Config, Error, OnStop, end_jobs},
     call::{Answer, Call, Hold, Input, Request},
     nursery::Nursery,
+    room::{InvalidShare, OutputShare},
 };
 pub(crate) use self::{
     call::CALL_WAIT,

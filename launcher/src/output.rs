@@ -1,27 +1,35 @@
 //! A job's output, from its nodes' spools to a reader's screen, and its input on the way back.
 //!
-//! Each run keeps a spool on each of its nodes: a bounded ring of records, addressed by offset.
-//! Output never passes through the log, and servers keep nothing about their readers.
+//! Each run keeps a spool on each of its nodes: a series of records, addressed by offset. The log
+//! holds only each spool's size, and servers keep nothing about their readers.
 
 mod cursor;
 mod format;
 mod input;
+mod missing;
 mod printer;
 mod reader;
 pub(crate) mod record;
-pub(crate) mod spool;
+pub(crate) mod spool_file;
 
 use std::time::Duration;
 
 pub use self::{
     cursor::{Cursor, InvalidCursor},
-    format::{Format, JsonGap, JsonText, Style},
+    format::{Format, JsonText, Style},
     input::{INPUT_PIECE_BYTES, write_input},
+    missing::{MissingOutput, missing},
     printer::{PrintError, Printer},
     reader::{Query, RemoteReader, keep_hold, read, relay},
-    record::{Batch, Entry, Gap, Origin, Stream, Text},
-    spool::{HOLD_WINDOW_BYTES, MIN_SPOOL_BYTES, Page},
+    record::{Batch, Entry, Gap, Origin, Page, Stream, Text},
 };
+
+/// How much of a spool that is not on disk an agent keeps, and how far ranks may then get ahead of
+/// an attached reader.
+pub(crate) const MEMORY_BYTES: u64 = 4 << 20;
+
+/// How far a reader can always get past the offset that it holds.
+pub const HOLD_WINDOW_BYTES: u64 = MEMORY_BYTES - 2 * record::PAGE_BYTES as u64;
 
 /// How long to wait before asking an unreachable node again.
 const RETRY: Duration = Duration::from_millis(50);

@@ -28,7 +28,7 @@ pub use self::{
     world::World,
 };
 pub(crate) use self::{
-    environment::{Command, is_stale},
+    environment::{Command, UsesOpenMpi, is_stale},
     hub::Hub,
     server::Server,
 };

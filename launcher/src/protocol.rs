@@ -8,9 +8,12 @@ mod link;
 
 use std::sync::Arc;
 
-use forte_registry::net::{Endpoint, Token};
+use forte_registry::{
+    Seq,
+    net::{Endpoint, Token},
+};
 use forte_statemachine::{
-    Directive, JobSpec, NodeName, Registration, Report, RunId, Span, placement::NodeShare,
+    Directive, JobId, JobSpec, NodeName, Registration, Report, RunId, Span, placement::NodeShare,
 };
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +41,8 @@ pub enum FromAgent {
     },
     /// The answer to the call with this number.
     Answer(u64, node::Answer),
+    /// Asks the leader which of these jobs have ended, so that their output may be deleted.
+    WhichEnded(Vec<JobId>),
     /// In standalone, a last word for the user from an agent that has stopped.
     Remark(String),
 }
@@ -64,11 +69,24 @@ pub enum ToAgent {
     },
     /// A request that wants an answer with the same number. Any server may send one.
     Call(u64, node::Call),
+    /// The answer to [`FromAgent::WhichEnded`].
+    Ended(EndedJobs),
     /// Another live agent has this node's name. The agent should say so and exit.
     NameTaken(NodeName),
     /// In standalone, the last message after a job that succeeded. Without it, the end of the link
     /// kills what the job left running.
     Succeeded,
+}
+
+/// Jobs that have ended, and how much history is kept.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EndedJobs {
+    /// The jobs.
+    pub jobs: Vec<JobId>,
+    /// None of them has an event after this one.
+    pub seq: Seq,
+    /// The last event that retention has discarded.
+    pub discarded: Seq,
 }
 
 /// A leader's claim on an agent.

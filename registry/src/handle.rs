@@ -264,6 +264,11 @@ impl<P: Projection> Registry<P> {
         Subscription::new(self.member.history.clone(), after, filter)
     }
 
+    /// The last event that retention has discarded.
+    pub fn discarded(&self) -> Seq {
+        self.member.history.events.discarded()
+    }
+
     /// How many subscriptions this member serves.
     pub fn subscribers(&self) -> usize {
         self.member.history.subscribers.load(Ordering::Relaxed)

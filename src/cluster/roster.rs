@@ -7,7 +7,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use forte_launcher::starters::{NetworkError, Options};
+use forte_launcher::{
+    node::OutputShare,
+    starters::{NetworkError, Options},
+};
 use forte_registry::net::{Authority, ClusterId, Endpoint, ServerId, Token};
 use forte_statemachine::{NodeName, placement::DeclaredNode};
 use serde::{Deserialize, Serialize};
@@ -34,6 +37,8 @@ pub struct Roster {
     pub nodes: Vec<DeclaredNode>,
     #[serde(default)]
     pub tuning: server::Tuning,
+    #[serde(default)]
+    pub output_share: OutputShare,
     /// Without it the nodes are only names, and everything runs here, on loopback.
     #[serde(default)]
     pub hosts: Option<Hosts>,
@@ -206,10 +211,9 @@ impl Cluster {
         let (name, Access { endpoints, token, .. }) = (&node.host.name, self.access());
         let (cluster, ca) = (Some(self.roster.id), self.ca());
         let dir = if ca.is_some() { agent::directory_of(name) } else { name.to_string() };
-        self.member(
-            dir,
-            Role::Agent(agent::Settings { node: node.clone(), cluster, token, endpoints, ca }),
-        )
+        let (node, output_share) = (node.clone(), self.roster.output_share);
+        let settings = agent::Settings { node, cluster, token, endpoints, ca, output_share };
+        self.member(dir, Role::Agent(settings))
     }
 
     fn member(&self, name: String, role: Role) -> Member {

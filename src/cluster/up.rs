@@ -9,6 +9,7 @@ use std::{
 
 use clap::value_parser;
 use forte_launcher::{
+    node::OutputShare,
     resources::{Allocation, read_hostfile},
     starters::{NetworkError, Options},
     system::Role,
@@ -64,6 +65,9 @@ pub struct Up {
     /// A countable resource of each new node, such as gpu=4
     #[arg(long = "resource", value_name = "NAME=COUNT", value_parser = resource_count)]
     resources: Vec<(String, u32)>,
+    /// The share of each node's free disk space that jobs' output may take [default: 50%]
+    #[arg(long, value_name = "PERCENT")]
+    output_share: Option<OutputShare>,
     #[command(flatten)]
     tuning: Tuning,
     #[arg(skip)]
@@ -169,6 +173,7 @@ impl Up {
             servers: Vec::new(),
             nodes: Vec::new(),
             tuning: Tuning::default(),
+            output_share: OutputShare::default(),
             hosts: authority.map(|authority| Hosts { dir, authority, options: Options::default() }),
             for_one_job: self.for_one_job,
         })
@@ -188,6 +193,12 @@ impl Up {
             return Err(ClusterError::ServerCount(roster.servers.len()));
         }
         roster.tuning = self.tuning.or(roster.tuning);
+        if let Some(share) = self.output_share.filter(|share| *share != roster.output_share) {
+            roster.output_share = share;
+            if !is_new {
+                say("agents that are running keep their --output-share until they next start");
+            }
+        }
         // The founders' ports can be chosen on loopback too, and the same line must work again.
         let for_hosts = StartOptions { ports: None, ..self.start.clone() };
         let listed = match (&mut roster.hosts, listed) {

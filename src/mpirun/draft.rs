@@ -8,7 +8,7 @@ use std::{
 
 use forte_launcher::resources;
 use forte_statemachine::{
-    App, Env, JobSpec, Rank, Stdin,
+    App, AutoPty, Env, JobSpec, Rank, Stdin,
     placement::{DeclaredNode, GPU, MapBy, Policy},
 };
 
@@ -57,6 +57,9 @@ impl Draft {
     pub fn read(flavor: Flavor, segments: &[Segment], env: Variables) -> Result<Self, UsageError> {
         let mut draft = Self { inherited: env, ..Self::default() };
         draft.spec.plan.bind_by_default = flavor == Flavor::Mpirun;
+        if flavor == Flavor::Mpirun {
+            draft.spec.io.auto_pty = AutoPty::PossiblyOpenMpi;
+        }
         options::apply_environment(&mut draft)?;
         for segment in segments {
             draft.apply(segment)?;
@@ -147,10 +150,6 @@ impl Draft {
                 client.detach && !client.dry_run && !on_cluster && client.replicated.is_none(),
                 "--detach needs a cluster to keep the job; give --cluster DIR or --replicated DIR",
             ),
-            (
-                client.detach && self.stdin.is_some_and(|stdin| stdin != Stdin::None),
-                "a detached job has no standard input; leave out --stdin or --detach",
-            ),
         ];
         if let Some((_, conflict)) = conflicts.into_iter().find(|&(holds, _)| holds) {
             return Err(UsageError::Conflict(conflict));
@@ -189,8 +188,7 @@ impl Draft {
         rustix::process::umask(mask);
         spec.umask = Some(mask.bits() as u16);
         spec.io.attached = !client.detach;
-        spec.io.stdin =
-            self.stdin.unwrap_or(if client.detach { Stdin::None } else { Stdin::Rank(Rank(0)) });
+        spec.io.stdin = self.stdin.unwrap_or(Stdin::Rank(Rank(0)));
         if let Some(args) = self.ssh_args {
             let command = client.start.ssh_command.as_deref().unwrap_or("ssh");
             client.start.ssh_command = Some(format!("{command} {args}"));

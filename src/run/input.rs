@@ -1,15 +1,17 @@
 //! This process's standard input, on its way to a job. However it stops, the ranks see it end.
 
+mod whole;
+
 use std::{
     cell::Cell,
-    future::pending,
     io::{self, IsTerminal},
     time::Duration,
 };
 
 use bytes::Bytes;
+use forte_api::RankQuery;
 use forte_launcher::{node::Input, output::INPUT_PIECE_BYTES};
-use forte_statemachine::{JobId, Stdin};
+use forte_statemachine::{JobId, JobSpec, Stdin};
 use rustix::{
     buffer::spare_capacity,
     event::{PollFd, PollFlags, poll},
@@ -19,16 +21,22 @@ use rustix::{
     stdio::stdin,
     termios::tcgetpgrp,
 };
-use tokio::sync::{Notify, mpsc};
+use tokio::{sync::mpsc, time::sleep};
+use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
+pub use self::whole::add_whole_input;
 use crate::{
     error::{Error, say},
     follow::Host,
+    jobs::all_procs,
 };
 
 /// How often a client in the background looks whether it has the terminal back.
 const FOREGROUND_CHECK: Duration = Duration::from_millis(100);
+
+/// After a hang-up, input that has had nothing to give for this long counts as ended.
+const IDLE_AFTER_HANG_UP: Duration = Duration::from_secs(1);
 
 /// Why input stopped before its end.
 #[derive(Debug, thiserror::Error)]
@@ -43,13 +51,23 @@ pub struct Feeder<'a, H> {
     host: &'a H,
     job: JobId,
     readers: Stdin,
-    hung_up: Notify,
+    may_restart: bool,
+    hung_up: CancellationToken,
+    has_read: Cell<bool>,
     cut_short: Cell<bool>,
 }
 
 impl<'a, H: Host> Feeder<'a, H> {
-    pub fn new(host: &'a H, job: JobId, readers: Stdin) -> Self {
-        Self { host, job, readers, hung_up: Notify::new(), cut_short: Cell::new(false) }
+    pub fn new(host: &'a H, job: JobId, spec: &JobSpec) -> Self {
+        Self {
+            host,
+            job,
+            readers: if spec.io.input.is_some() { Stdin::None } else { spec.io.stdin },
+            may_restart: spec.may_restart(),
+            hung_up: CancellationToken::new(),
+            has_read: Cell::new(false),
+            cut_short: Cell::new(false),
+        }
     }
 
     /// Returns once the ranks have been told that their input has ended, or no longer read it.
@@ -57,19 +75,7 @@ impl<'a, H: Host> Feeder<'a, H> {
         if self.readers == Stdin::None {
             return;
         }
-        let abandoned = async {
-            self.hung_up.notified().await;
-            // A pipe or a terminal goes with the session, but a file can still be sent whole.
-            if kind().is_some_and(|(kind, _)| kind == FileType::RegularFile) {
-                pending::<()>().await;
-            }
-        };
-        let sent = tokio::select! {
-            biased;
-            sent = self.send_all() => sent,
-            () = abandoned => Ok(()),
-        };
-        if let Err(error) = sent {
+        if let Err(error) = self.send_all().await {
             self.cut_short.set(matches!(error, InputError::Read(_)));
             say(format!("the input is cut short: {error}"));
         }
@@ -83,7 +89,8 @@ impl<'a, H: Host> Feeder<'a, H> {
     /// Sends everything but the end, for as long as any rank reads it.
     async fn send_all(&self) -> Result<(), InputError> {
         let (writer, mut offset, mut pieces) = (Uuid::new_v4(), 0, read_pieces()?);
-        while let Some(bytes) = pieces.recv().await.transpose()? {
+        while let Some(bytes) = self.next_piece(&mut pieces).await.transpose()? {
+            self.has_read.set(true);
             let length = bytes.len() as u64;
             let piece = Input { writer, offset, bytes, last: false };
             if !self.host.write_input(self.job, piece).await? {
@@ -94,19 +101,54 @@ impl<'a, H: Host> Feeder<'a, H> {
         Ok(())
     }
 
-    /// Has [`Feeder::feed`] wait for no more input than is already there.
-    pub fn hang_up(&self) {
-        self.hung_up.notify_one();
+    async fn next_piece(&self, pieces: &mut Pieces) -> Option<io::Result<Bytes>> {
+        let idle = async {
+            self.hung_up.cancelled().await;
+            sleep(IDLE_AFTER_HANG_UP).await;
+        };
+        // A file is never idle, however slow its disk.
+        let may_idle = kind().is_none_or(|(kind, _)| kind != FileType::RegularFile);
+        tokio::select! {
+            biased;
+            piece = pieces.recv() => piece,
+            () = idle, if may_idle => None,
+        }
     }
 
-    /// Whether the ranks got only part of the input, because the rest could not be read.
-    pub fn is_cut_short(&self) -> bool {
-        self.cut_short.get()
+    /// Has [`Feeder::feed`] go on only for as long as input keeps coming.
+    pub fn hang_up(&self) {
+        self.hung_up.cancel();
+    }
+
+    /// Whether the ranks of the ended job finished without all of the input. The user is told why.
+    pub async fn missed_input(&self) -> Result<bool, Error> {
+        // What is typed answers the rank that asked for it.
+        let was_sent = self.has_read.get() && !stdin().is_terminal();
+        if self.may_restart && was_sent && self.has_restarted_reader().await? {
+            say(
+                "a rank restarted without its standard input, which can be given again only if it \
+                 is 1 MiB at most and has ended at the start; have the job read a file, as in \
+                 sh -c 'PROGRAM < FILE', or give --stdin none",
+            );
+            return Ok(true);
+        }
+        Ok(self.cut_short.get())
+    }
+
+    async fn has_restarted_reader(&self) -> Result<bool, Error> {
+        let client = self.host.client();
+        if client.job(self.job).await?.summary.attempt.0 > 0 {
+            return Ok(true);
+        }
+        let procs = all_procs(client, self.job, &RankQuery::default()).await?;
+        Ok(procs.iter().any(|proc| proc.restarts > 0 && self.readers.includes(proc.rank)))
     }
 }
 
+type Pieces = mpsc::Receiver<io::Result<Bytes>>;
+
 /// Reads standard input to its end or its first error, on a thread that never delays the exit.
-fn read_pieces() -> io::Result<mpsc::Receiver<io::Result<Bytes>>> {
+fn read_pieces() -> io::Result<Pieces> {
     let (sender, pieces) = mpsc::channel(1);
     std::thread::Builder::new().name("stdin".into()).spawn(move || {
         while let Some(piece) = read_piece().transpose() {

@@ -104,9 +104,7 @@ impl Standalone {
         tokio::spawn(forte_api::serve(listener, acceptor, runtime.clone(), pending()));
 
         let client = Client::new([endpoint.clone()], Dialer::new(token.clone()));
-        let may_restart = spec.recovery.max_restarts > 0
-            || spec.apps.iter().any(|app| app.restart != Default::default());
-        Ok((Self { runtime, client, may_restart }, endpoint))
+        Ok((Self { runtime, client, may_restart: spec.may_restart() }, endpoint))
     }
 
     async fn wait_for_nodes(&self, count: usize) {

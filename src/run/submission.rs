@@ -86,7 +86,7 @@ impl<'a, H: Host> Submission<'a, H> {
         };
         let preface = Box::pin(display::preface(host.client(), job, invocation));
         let preloaded = Cell::new(Ok(()));
-        let feeder = Feeder::new(host, job, spec.io.stdin);
+        let feeder = Feeder::new(host, job, spec);
         let parting = {
             let preloading = preload(host, job, shipment, &preloaded);
             let mut supplying = pin!(maybe_done(join(preloading, feeder.feed())));
@@ -108,7 +108,7 @@ impl<'a, H: Host> Submission<'a, H> {
         options.timing.report(host.client(), job).await.unwrap_or_else(say);
         preloaded.into_inner()?;
         match parting? {
-            Parting::Ended(0) if feeder.is_cut_short() => Ok(OWN_FAILURE.into()),
+            Parting::Ended(0) if feeder.missed_input().await? => Ok(OWN_FAILURE.into()),
             parting => Ok(parting.status().into()),
         }
     }

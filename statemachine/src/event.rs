@@ -70,14 +70,20 @@ events! {
         "job.port_reserved" => PortReserved { port: u16 },
         /// Ranks are executing, and arrive at `launched`.
         "rank.started" => Started { node: NodeName, #[serde(flatten)] started: Started },
-        /// Ranks are gone for good, and arrive at `terminated`.
-        "rank.exited" => Exited { node: NodeName, #[serde(flatten)] exited: Exited },
+        /// Ranks are gone for good, and arrive at `terminated`. If nothing else runs on their
+        /// node, `output_bytes` is the size of the attempt's output there.
+        "rank.exited" => Exited {
+            node: NodeName,
+            #[serde(flatten)] exited: Exited,
+            #[serde(default, skip_serializing_if = "is_default")] output_bytes: Option<u64>,
+        },
         /// Ranks are gone, and will start again as their next incarnation.
         "rank.restarting" => RankRestarting {
             node: NodeName,
             #[serde(flatten)] exited: Exited,
             elsewhere: bool,
             counted: bool,
+            #[serde(default, skip_serializing_if = "is_default")] output_bytes: Option<u64>,
         },
         /// A rank that was to restart elsewhere has its new place.
         "rank.relocated" => Relocated { rank: Rank, seat: NodeShare },
@@ -88,7 +94,10 @@ events! {
         /// Every rank has exited, and the job waits for what they left running.
         "job.ranks_ended" => RanksEnded,
         /// The job no longer waits for what was left running on this node.
-        "job.leftovers_settled" => LeftoversSettled { node: NodeName },
+        "job.leftovers_settled" => LeftoversSettled {
+            node: NodeName,
+            #[serde(default, skip_serializing_if = "is_default")] output_bytes: Option<u64>,
+        },
         /// Ranks arrived at an MPI gate, or one rank at a user's gate.
         "gate.arrived" => Arrived {
             gate: GateName,
@@ -149,7 +158,7 @@ impl Change {
             | Self::Exited { node, .. }
             | Self::RankRestarting { node, .. }
             | Self::LeftoversRunning { node }
-            | Self::LeftoversSettled { node }
+            | Self::LeftoversSettled { node, .. }
             | Self::Abandoned { node } => Some(node),
             Self::Relocated { seat, .. } => Some(&seat.node),
             _ => None,

@@ -47,6 +47,8 @@ pub enum Cause {
     MpiRankRestart,
     /// A process that the ranks wrote their output through had not finished after the grace.
     FilterKilled,
+    /// A node could not store what its ranks wrote.
+    OutputNotStored,
 }
 
 impl Cause {
@@ -58,7 +60,7 @@ impl Cause {
             Self::Aborted { code } => (code as u8).max((code != 0).into()),
             Self::Unfinalized | Self::Deserted { .. } => 1,
             Self::Timeout | Self::StartupTimeout { .. } => 124,
-            Self::NodeLost | Self::FilterKilled => 125,
+            Self::NodeLost | Self::FilterKilled | Self::OutputNotStored => 125,
             Self::Unplaceable { ref code } if code == "no-spare-node" => 125,
             Self::Unplaceable { .. } | Self::MpiRankRestart => 2,
             Self::ChildFailed { code, .. } => code,
@@ -73,6 +75,8 @@ impl Cause {
             | Self::Unplaceable { .. }
             | Self::MpiRankRestart
             | Self::FilterKilled => false,
+            // A later success would hide the loss.
+            Self::OutputNotStored => false,
             _ => true,
         }
     }
@@ -111,6 +115,7 @@ impl fmt::Display for Failure {
                 "output of {who} may be missing: a filter that it went through had not finished \
                  after the grace; raise --grace, or have the rank wait for the filter"
             ),
+            Cause::OutputNotStored => write!(f, "the output of {who} could not be stored"),
             Cause::MpiRankRestart => write!(
                 f,
                 "{who} called MPI_Init, and MPI cannot survive the restart of a single rank; \

@@ -217,7 +217,7 @@ impl<'a> Fold<'a> {
         }
         for (node, ranks) in unstarted {
             let exited = Exited { stopped: true, ..Exited::new(ranks, Exit::NeverStarted) };
-            self.emit(Change::Exited { node, exited });
+            self.emit(Change::Exited { node, exited, output_bytes: None });
         }
         self.settle_gates();
     }

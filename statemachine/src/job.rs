@@ -4,6 +4,7 @@
 //! job, so replaying history gives exactly what the live fold had.
 
 mod evolve;
+mod output;
 mod procs;
 mod summary;
 
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 pub use self::{
+    output::NodeOutput,
     procs::{Proc, ProcState},
     summary::{JobState, Summary},
 };
@@ -123,6 +125,9 @@ pub struct Share {
     pub exits: Vec<Exited>,
     /// Nothing more is expected from the node.
     pub abandoned: bool,
+    /// The size of its output when last nothing ran here.
+    #[serde(default)]
+    output_bytes: Option<u64>,
 }
 
 /// A rank past its first incarnation.
@@ -148,6 +153,9 @@ pub struct Restarted {
 pub struct EarlierRun {
     /// The nodes that hold its output.
     pub nodes: Vec<NodeName>,
+    /// What is known of each one's output.
+    #[serde(default)]
+    output: BTreeMap<NodeName, NodeOutput>,
     /// Why it failed.
     pub failure: Option<Failure>,
 }

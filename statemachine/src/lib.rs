@@ -34,7 +34,7 @@ pub use self::{
     failure::{Cause, Failure},
     gate::{Gate, GateData, GateFailure, GateName, GateState, Gates, ParseGateError, Round},
     ids::{Attempt, JobId, NodeName, Rank},
-    job::{EarlierRun, Job, JobState, Proc, ProcState, Restarted, Run, Share, Summary},
+    job::{EarlierRun, Job, JobState, NodeOutput, Proc, ProcState, Restarted, Run, Share, Summary},
     node::{Node, NodeState, Registration},
     range_set::{CpuSet, ParseRangeSetError, RangeSet, RankSet},
     report::{Abort, Exit, Exited, Leftovers, Report, RunId, Started},

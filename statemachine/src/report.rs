@@ -66,6 +66,12 @@ pub struct Report {
     /// What the ranks have left running, if they have ever left anything.
     #[serde(skip_serializing_if = "is_default")]
     pub leftovers: Option<Leftovers>,
+    /// The size of the output so far, framing included, while nothing runs that could add to it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub output_bytes: Option<u64>,
+    /// Why some of the ranks' output could be neither stored nor delivered.
+    #[serde(skip_serializing_if = "is_default")]
+    pub output_error: Option<String>,
     /// The shepherd is gone: every rank that is not listed as exited is lost.
     #[serde(skip_serializing_if = "is_default")]
     pub lost: bool,

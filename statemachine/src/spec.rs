@@ -216,6 +216,13 @@ pub enum Stdin {
     Rank(Rank),
 }
 
+impl Stdin {
+    /// Whether `rank` reads the input.
+    pub fn includes(self, rank: Rank) -> bool {
+        self == Self::All || self == Self::Rank(rank)
+    }
+}
+
 /// Job-wide recovery.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -306,6 +313,12 @@ impl JobSpec {
     pub fn request<'a>(&'a self, bookmark: Option<&'a NodeName>) -> Request<'a> {
         let apps = self.apps.iter().map(|app| (app.procs, &app.plan)).collect();
         Request { plan: &self.plan, apps, bookmark }
+    }
+
+    /// Whether the job, or any rank of it, may start again.
+    pub fn may_restart(&self) -> bool {
+        self.recovery.max_restarts > 0
+            || self.apps.iter().any(|app| app.restart != RankRecovery::default())
     }
 
     /// How long ranks may run unrenewed, for a job that may restart elsewhere.

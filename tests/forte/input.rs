@@ -115,6 +115,69 @@ fn a_hang_up_loses_none_of_the_input_from_a_file() {
 }
 
 #[test]
+fn a_hang_up_loses_none_of_the_input_that_a_pipe_still_has_to_give() {
+    let site = Site::cluster(1, 1);
+    site.write("bytes", noise(4_000_000));
+    let mut run = site.run("-n 1", &format!("echo ready; {AWAIT_GO}; cmp - bytes"));
+    let (reader, pipe) = std::io::pipe().unwrap();
+    let _writing = site.shell("cat bytes").stdout(pipe).start();
+    let running = run.stdin(reader).start();
+    running.wait_for_stdout("ready", 1);
+    running.signal(Signal::HUP);
+    running.wait_for_stderr("left job 1");
+    site.write("go", "");
+    site.forte("wait 1").finish().ok();
+}
+
+#[test]
+fn a_detached_job_gets_its_input_or_is_refused() {
+    let site = Site::cluster(1, 2);
+    site.write("bytes", noise(300_000));
+    site.write("large", noise(2_000_000));
+    for line in [
+        "forte run --detach -n 1 cmp - bytes < bytes",
+        "cat bytes | forte run --detach -n 2 --stdin all cmp - bytes",
+        "forte run --detach -n 1 --stdin none cmp - /dev/null < large",
+    ] {
+        let job = site.shell(line).finish().ok().stdout;
+        site.forte(&format!("wait {job}")).finish().ok();
+        assert_eq!(site.json(&format!("status {job}"))["spec"]["io"].get("input"), None);
+    }
+    for line in ["forte run --detach -n 1 cat < large", "yes | forte run --detach -n 1 cat"] {
+        site.shell(line).finish().exits(2).says("--stdin none");
+    }
+}
+
+#[test]
+fn detached_jobs_leave_a_shell_its_input() {
+    let site = Site::cluster(1, 1);
+    let each = "while read line; do forte run --detach -n 1 echo $line; done";
+    assert_eq!(site.shell(each).feed("a\nb\n").ok().stdout, "1\n2\n");
+    site.write("list", "a\nb\n");
+    assert_eq!(site.shell(&format!("{each} < list")).finish().ok().stdout, "3\n4\n");
+    // As in CI, where every command inherits a pipe that nobody writes to or closes.
+    let idle = site.shell("forte run --detach -n 1 cat; true").stdin(Stdio::piped()).start();
+    assert_eq!(idle.finish().ok().stdout, "5\n");
+    site.forte("wait 5").finish().ok();
+}
+
+#[test]
+fn a_rank_that_restarts_gets_its_input_again_or_the_run_fails() {
+    everywhere(|site| {
+        site.write("small", "hello\n");
+        site.write("large", noise(2_000_000));
+        let script = "wc -c; [ $FORTE_ATTEMPT$FORTE_RESTARTS != 00 ]";
+        for options in ["-n 1 --max-restarts 1", "-n 1 --max-local-restarts 1"] {
+            let run = |file| {
+                site.run(options, script).stdin(File::open(site.path(file)).unwrap()).finish()
+            };
+            assert_eq!(run("small").ok().stdout, "6\n6\n");
+            run("large").exits(125).says("restarted without its standard input");
+        }
+    });
+}
+
+#[test]
 fn a_rank_may_leave_its_input_unread() {
     everywhere(|site| {
         assert_eq!(site.shell("yes | forte run -n 1 head -n 1").finish().ok().stdout, "y\n");

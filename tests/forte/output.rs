@@ -1,6 +1,10 @@
 //! What ranks write reaches the user whole, in time, and in the format that was asked for.
 
+mod files;
+mod gaps;
+mod room;
 mod spool;
+mod terminal;
 
 use std::{
     io::{BufRead, BufReader, Read},
@@ -144,47 +148,34 @@ fn output_can_be_json_lines_or_xml_or_some_ranks_only() {
 }
 
 #[test]
-fn each_rank_can_have_its_own_files() {
-    everywhere(|site| {
-        let script = "echo out$FORTE_RANK; echo err$FORTE_RANK >&2";
-        let ran = site.spread(2, "--output-filename logs", script).finish().ok();
-        assert_eq!(ran.sorted_lines(), ["out0", "out1"]);
-        assert_eq!(site.read("logs/1/rank.0/stdout"), "out0\n");
-        assert_eq!(site.read("logs/1/rank.1/stderr"), "err1\n");
-        site.write("file", "");
-        site.spread(1, "--output-filename file", "true")
-            .finish()
-            .exits(2)
-            .says("cannot create output files");
-    });
-}
-
-#[test]
-fn stdout_is_a_terminal_on_request_and_changes_no_byte() {
-    everywhere(|site| {
-        let script = "if [ -t 1 ]; then echo terminal; else echo pipe; fi";
-        assert_eq!(site.spread(2, "", script).finish().ok().stdout, "pipe\npipe\n");
-        assert_eq!(site.spread(2, "--pty", script).finish().ok().stdout, "terminal\nterminal\n");
-        site.write("bytes", noise(300_000));
-        assert!(site.spread(1, "--pty", "cat bytes").finish().ok().bytes == noise(300_000));
-    });
-}
-
-#[test]
-fn a_slow_reader_holds_ranks_back_and_loses_nothing() {
+fn a_slow_reader_loses_nothing_and_costs_no_memory() {
     everywhere(|site| {
         let (mut reader, writer) = std::io::pipe().unwrap();
-        let script = "echo $$ > pid; exec dd if=/dev/zero bs=64k count=2400 status=none";
+        let script = "echo $PPID > shepherd; echo $$ > pid; \
+                      exec dd if=/dev/zero bs=64k count=2400 status=none";
         let running = site.spread(1, "", script).stdout(writer).start();
         let rank = wait_for("the rank", || site.read("pid").trim().parse().ok());
-        wait_until_held_back(rank);
-        for process in [running.pid(), process_status(rank, "PPid")] {
+        // A cluster stores the output, and has no need to hold the rank back.
+        if site.is_cluster() {
+            site.wait_for_state(1, "succeeded");
+        } else {
+            wait_until_held_back(rank);
+        }
+        for process in [running.pid(), site.read("shepherd").trim().parse().unwrap()] {
             assert!(process_status(process, "RssAnon") < 48 << 10);
         }
         let read = std::io::copy(&mut reader.by_ref().take(2400 << 16), &mut std::io::sink());
         assert_eq!(read.unwrap(), 2400 << 16);
         assert_eq!(running.finish().ok().stderr, "");
     });
+}
+
+#[test]
+fn a_remark_has_a_line_of_its_own_and_passes_every_filter() {
+    let site = Site::cluster(1, 2);
+    let script = "[ $FORTE_RANK = 1 ] || { printf unfinished >&2; sleep 600 > /dev/null 2>&1 & }";
+    site.run("-n 2", script).finish().ok().says("unfinished\nforte: on node1");
+    site.forte("logs 1 --rank 1").finish().ok().says("sleep");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 pub mod hosts;
 mod http;
+mod mount;
 mod mpi;
 mod process;
 mod ranks;
@@ -14,6 +15,7 @@ use std::{
 
 pub use hosts::Hosts;
 pub use http::{Http, column};
+pub use mount::Mount;
 pub use mpi::{Mpi, ON_LOOPBACK};
 pub use process::{Drive, FORTE, Finished, Running, command, is_alive, process_state, signal};
 pub use ranks::{AWAIT_GO, IDLE, noise, process_status};

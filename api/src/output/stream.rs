@@ -53,7 +53,8 @@ struct OutputStream {
     tail: Option<u64>,
     /// Go on until the job has ended.
     follow: bool,
-    /// Any UUID: attach under it, so that ranks wait rather than overwrite what is unread.
+    /// Any UUID: attach under it, so that the nodes keep what is unread. What is read may then be
+    /// dropped to make room, so a reader with `ranks` or `tail` is never attached.
     #[schema(value_type = Option<String>)]
     reader: Option<RemoteReader>,
 }
@@ -79,6 +80,8 @@ async fn stream_output(
     Json(OutputStream { cursor, ranks, tail, follow, reader }): Json<OutputStream>,
 ) -> Result<impl IntoResponse, ApiError> {
     api.authorize(&principal, id).await?;
+    // A reader that leaves some output out has not received all that is before its cursor.
+    let reader = reader.filter(|_| ranks.is_none() && tail.is_none());
     let query = output::Query { ranks, follow, attach: false, cursor: cursor.clone(), tail };
     let mut batches = output::relay(api.runtime.clone(), id, query, reader).boxed();
     // An error in mid-stream only ends the reply. If it lasts, the next reply starts with it.
@@ -128,7 +131,7 @@ impl Relay {
 /// Stay attached
 ///
 /// An attached reader that is too slow to ask for more sends this every few seconds. After 30 s
-/// of silence it no longer holds the ranks back.
+/// of silence, the nodes no longer keep output for it.
 #[utoipa::path(post, path = "/v1/jobs/{id}/output/hold", tag = "output",
     params(("id" = JobId, Path)), request_body = OutputStream,
     responses((status = 204, description = "The nodes have been told")))]
@@ -152,6 +155,7 @@ impl Client {
         job: JobId,
         output::Query { ranks, follow, attach, cursor, tail }: output::Query,
     ) -> impl Stream<Item = Result<Batch, ClientError>> + Send + use<> {
+        let attach = attach && ranks.is_none() && tail.is_none();
         let reader = attach.then(Uuid::new_v4);
         let wanted = Arc::new(Mutex::new(OutputStream { cursor, ranks, tail, follow, reader }));
         let holding = attach.then(|| tokio::spawn(self.clone().keep_hold(job, wanted.clone())));

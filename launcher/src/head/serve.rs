@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Runtime,
-    protocol::{FromAgent, Link, ToAgent},
+    protocol::{EndedJobs, FromAgent, Link, ToAgent},
 };
 
 pub(crate) async fn serve_agent(runtime: Runtime, link: Link<ToAgent, FromAgent>) {
@@ -75,6 +75,11 @@ async fn listen(
                 {
                     term.hub.receive(run, name, message);
                 }
+            }
+            (FromAgent::WhichEnded(mut jobs), Some(_)) => {
+                runtime.view(|state| jobs.retain(|job| state.job(*job).is_none()));
+                let (seq, discarded) = (runtime.registry().seq(), runtime.registry().discarded());
+                session.post(ToAgent::Ended(EndedJobs { jobs, seq, discarded }));
             }
             (FromAgent::Hello(_) | FromAgent::Remark(_), _) | (_, None) => {}
         }

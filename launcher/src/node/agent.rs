@@ -5,6 +5,7 @@ mod dial;
 mod flock;
 mod ledger;
 mod outbox;
+mod output;
 mod spools;
 mod worker;
 
@@ -28,7 +29,7 @@ use self::{
     dial::Dial,
     worker::{Event, Worker},
 };
-use super::{Nursery, socket};
+use super::{Nursery, OutputShare, socket};
 use crate::protocol::{FromAgent, Link, ToAgent};
 
 /// How long ending a node's jobs may take before the agent stops waiting for it.
@@ -49,11 +50,8 @@ pub struct Config {
     /// The address by which other nodes reach this one. If it is loopback, an agent that dials a
     /// server elsewhere uses the address that it dials from.
     pub address: IpAddr,
-    /// How much of each run's output is kept; at least
-    /// [`MIN_SPOOL_BYTES`](crate::output::MIN_SPOOL_BYTES).
-    pub spool_bytes: u64,
-    /// How much output of ended runs is kept in all.
-    pub spool_total_bytes: u64,
+    /// How much of the free space in the state directory output may take.
+    pub output_share: OutputShare,
 }
 
 impl Config {
@@ -65,8 +63,7 @@ impl Config {
             endpoints: Vec::new(),
             ca: None,
             address: Ipv4Addr::LOCALHOST.into(),
-            spool_bytes: 64 << 20,
-            spool_total_bytes: 1 << 30,
+            output_share: OutputShare::default(),
         }
     }
 }

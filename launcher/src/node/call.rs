@@ -37,13 +37,18 @@ pub enum Request {
         /// What must stay in the spool for this reader.
         hold: Option<Hold>,
     },
+    /// Say what is missing from the spool or, with an empty page, where it ends.
+    Check {
+        /// Its final size, if the log knows that.
+        bytes: Option<u64>,
+    },
     /// Say that a reader is still there, however slow.
     Hold(Hold),
     /// Write to the ranks' standard input.
     Write(Input),
 }
 
-/// An attached reader's claim: ranks wait rather than overwrite output from `offset` on.
+/// An attached reader's claim: output from `offset` on must be kept, and what is before it may go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
     /// The reader.

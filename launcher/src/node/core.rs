@@ -5,12 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use forte_statemachine::{Directive, NodeName, Report, RunId, Span};
+use forte_statemachine::{Directive, JobId, NodeName, Report, RunId, Span};
 
 use super::{Call, Order};
 use crate::{
     pmi,
-    protocol::{Assignment, FromAgent, Lead, ToAgent},
+    protocol::{Assignment, EndedJobs, FromAgent, Lead, ToAgent},
 };
 
 /// How many released runs are remembered, in case an assignment is repeated or overtaken.
@@ -35,6 +35,8 @@ pub enum Effect {
     Forget(RunId),
     /// Answer this call, now or later.
     Serve(LinkId, u64, Call),
+    /// Delete the output that may go now that these jobs have ended.
+    Ended(EndedJobs),
     /// Exit: another agent has this name.
     Resign(NodeName),
 }
@@ -80,6 +82,7 @@ impl Core {
             ToAgent::Assign(assignment, directive) => self.assign(assignment, directive, now),
             ToAgent::Direct(run, directive) => self.tell(run, Order::Direct(directive)),
             ToAgent::Exchange { run, message } => self.tell(run, Order::Exchange(message)),
+            ToAgent::Ended(jobs) => self.effects.push(Effect::Ended(jobs)),
             ToAgent::Release(run) => self.release(run),
             ToAgent::Renew(sent, runs) => {
                 for run in runs {
@@ -107,6 +110,11 @@ impl Core {
     /// A shepherd's PMI server has something for the hub.
     pub fn exchanged(&mut self, run: RunId, message: pmi::Upstream) {
         self.send(FromAgent::Exchange { run, message });
+    }
+
+    /// Asks the leader, if there is one, which of these jobs have ended.
+    pub fn ask_which_ended(&mut self, jobs: Vec<JobId>) {
+        self.send(FromAgent::WhichEnded(jobs));
     }
 
     /// A run no longer has a shepherd, because that has finished, died or never came to be.

@@ -19,12 +19,14 @@ mod launch;
 mod lines;
 mod memory;
 mod outlet;
+mod output_files;
 mod program;
 mod refusal;
 mod roster;
 mod run;
 mod spawn;
 mod stacks;
+mod streams;
 mod watchdog;
 
 use std::{
@@ -61,8 +63,6 @@ struct Shepherd {
     signals: Rc<ChildSignals>,
     litter: Litter,
     run: Option<Run>,
-    /// The last run, whose spool the agent may have yet to open through this process.
-    finished: Option<Run>,
     /// Processes of the last run are alive, and it is not yet known whether they may live on.
     is_keeping: bool,
 }
@@ -86,7 +86,6 @@ pub(super) fn serve(agent: UnixStream, litter: Litter) -> io::Result<()> {
         signals: ChildSignals::new()?.into(),
         litter,
         run: None,
-        finished: None,
         is_keeping: false,
     };
     while shepherd.is_wanted() {
@@ -175,7 +174,8 @@ impl Shepherd {
             match (message, &mut self.run) {
                 (ToShepherd::Start(start), None) => self.start(start)?,
                 (ToShepherd::Order(order), Some(run)) => run.obey(order, now),
-                (ToShepherd::Hold(hold), Some(run)) => run.capture.outlet.hold = hold,
+                (ToShepherd::Hold(hold), Some(run)) => run.capture.outlet.set_hold(hold),
+                (ToShepherd::Room(room), Some(run)) => run.capture.outlet.set_room(room),
                 (ToShepherd::Input(input), Some(run)) => run.feed.offer(input),
                 (ToShepherd::Spare, None) => self.is_keeping = false,
                 _ => {}
@@ -185,7 +185,6 @@ impl Shepherd {
     }
 
     fn start(&mut self, start: Box<Start>) -> io::Result<()> {
-        self.finished = None;
         let ranks = start.assignment.share.ranks.clone();
         let listening = start.home.as_ref().map_or(Ok(()), |home| self.listen(home));
         let run =
@@ -246,7 +245,7 @@ impl Shepherd {
                 let kept = run.kept();
                 self.is_keeping = kept.is_some();
                 agent.queue(&kept.map_or(FromShepherd::Idle, FromShepherd::Keeping))?;
-                self.finished = self.run.take();
+                self.run = None;
             }
         }
         // Emptying a backlog here would leave nothing to wake up for the news that it held back.

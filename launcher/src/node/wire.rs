@@ -1,17 +1,18 @@
 //! What an agent and a shepherd say to each other, in the frames of a `net::Channel`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use forte_statemachine::{Directive, Exit, Exited, RankSet, Report, RunId};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::Input;
+use super::{Input, room::Room};
 use crate::{pmi, protocol::Assignment};
 
 /// Shepherds outlive their agent, so one of a later release may have to adopt them.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 
 /// Milliseconds since boot: a clock that agents and shepherds share, and that nobody can set.
 pub(super) fn uptime() -> u64 {
@@ -41,6 +42,8 @@ pub(super) enum ToShepherd {
     Order(Order),
     /// The oldest output that an attached reader still needs.
     Hold(Option<u64>),
+    /// How much of the disk output may take now.
+    Room(Room),
     Input(Input),
     /// The whole job has succeeded, so what the shepherd is keeping may outlive it.
     Spare,
@@ -54,7 +57,7 @@ pub(super) struct Start {
     pub endpoints: String,
     /// The ranks' `FORTE_CA`.
     pub ca: Option<PathBuf>,
-    pub spool_bytes: u64,
+    pub room: Room,
     /// Without a home, the shepherd keeps nothing on disk and ends the run when its agent goes.
     pub home: Option<Home>,
 }
@@ -64,7 +67,36 @@ pub(super) struct Start {
 pub(super) struct Home {
     /// Where it listens for the agent's successor.
     pub socket: PathBuf,
-    pub spool: PathBuf,
+    pub spool: SpoolPath,
+}
+
+/// Where a spool's files are: the first at this path, and the later ones in a directory beside it,
+/// each named after the offset at which it starts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct SpoolPath(pub PathBuf);
+
+impl SpoolPath {
+    const LATER: &str = ".more";
+
+    /// The run that an entry in the directory of spools belongs to.
+    pub fn run_of(name: &str) -> Option<RunId> {
+        RunId::parse(name.strip_suffix(Self::LATER).unwrap_or(name))
+    }
+
+    /// The directory of all spools.
+    pub fn directory(&self) -> &Path {
+        self.0.parent().unwrap_or(&self.0)
+    }
+
+    pub fn later_files(&self) -> PathBuf {
+        let mut path = self.0.clone().into_os_string();
+        path.push(Self::LATER);
+        path.into()
+    }
+
+    pub fn file(&self, offset: u64) -> PathBuf {
+        if offset == 0 { self.0.clone() } else { self.later_files().join(offset.to_string()) }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -76,9 +108,21 @@ pub(super) enum FromShepherd {
     },
     Report(Report),
     Exchange(pmi::Upstream),
-    /// The spool has grown. `memory` names the part of it that is not on disk.
+    /// The spool reaches to `end`, and has new files that start at these offsets.
     Output {
-        memory: Option<PathBuf>,
+        end: u64,
+        new_files: Vec<u64>,
+    },
+    /// A page of the spool that is not on disk. The records follow the message in its frame.
+    Records {
+        offset: u64,
+        #[serde(skip)]
+        records: Bytes,
+    },
+    /// Output waits for so many more free bytes, going by this [`Room::keep_free`].
+    NeedsRoom {
+        bytes: u64,
+        keep_free: u64,
     },
     Fed(Fed),
     /// Nothing is left of a released run but its spool, and the shepherd can take another.
@@ -86,6 +130,22 @@ pub(super) enum FromShepherd {
     /// As `Idle`, but it keeps these processes of a standalone run, and so takes no other. They
     /// are killed when the agent hangs up, unless [`ToShepherd::Spare`] came first.
     Keeping(String),
+}
+
+impl FromShepherd {
+    /// What follows the message in its frame.
+    pub fn records(&self) -> Option<&Bytes> {
+        if let Self::Records { records, .. } = self { Some(records) } else { None }
+    }
+
+    /// The message, with what followed it in its frame.
+    pub fn with_records(self, records: Bytes) -> Self {
+        if let Self::Records { offset, .. } = self {
+            Self::Records { offset, records }
+        } else {
+            self
+        }
+    }
 }
 
 /// How far standard input has got.
@@ -108,5 +168,5 @@ impl Input {
 pub(super) fn not_started(ranks: RankSet, error: &std::io::Error) -> Report {
     let detail = format!("cannot set up the job: {error}");
     let exited = Exited { ranks, incarnation: 0, exit: Exit::StartFailed, stopped: false, detail };
-    Report { exited: vec![exited], ..Report::default() }
+    Report { exited: vec![exited], output_bytes: Some(0), ..Report::default() }
 }

@@ -88,16 +88,6 @@ impl<'a> JsonText<'a> {
     }
 }
 
-/// A gap as a JSON object.
-#[derive(Debug, Serialize)]
-pub struct JsonGap<'a> {
-    /// The spool that has the gap.
-    #[serde(flatten)]
-    pub origin: &'a Origin,
-    /// What is missing.
-    pub gap: &'a Gap,
-}
-
 /// One line as an element. Bytes that XML cannot hold make it `encoding="base64"`.
 pub(super) fn xml_text(origin: &Origin, text: &Text, line: &[u8]) -> String {
     let (encoding, body) = match str::from_utf8(line) {

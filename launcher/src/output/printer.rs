@@ -20,7 +20,7 @@ use rustix::{
 use serde::Serialize;
 
 use super::{
-    Batch, Entry, Format, Gap, JsonGap, JsonText, Origin, Stream, Style, Text,
+    Batch, Entry, Format, Gap, JsonText, MissingOutput, Origin, Stream, Style, Text,
     format::{xml_gap, xml_text},
 };
 
@@ -33,7 +33,7 @@ const WAITING_BYTES: usize = 128 << 20;
 /// Smaller entries are gathered into one write; larger ones are written from where they are.
 const GATHER_BYTES: usize = 32 << 10;
 
-/// Why [`Printer::print_all`] stopped early.
+/// Why [`Printer::print_all`] stopped early, or did not print everything.
 #[derive(Debug, thiserror::Error)]
 pub enum PrintError<E> {
     /// The output could not be fetched.
@@ -42,6 +42,9 @@ pub enum PrintError<E> {
     /// It could not be written. A closed pipe is [`io::ErrorKind::BrokenPipe`].
     #[error("cannot write the job's output: {0}")]
     Write(#[from] io::Error),
+    /// All that there is was printed, but it has gaps, each of which was named in its place.
+    #[error("some of the job's output is missing")]
+    Incomplete,
 }
 
 type Author = (Origin, Rank, Stream);
@@ -57,12 +60,15 @@ pub struct Printer {
     waiting_bytes: usize,
     /// Authors whose current line was too long to join, and passes straight through.
     overlong: BTreeSet<Author>,
+    incomplete: bool,
 }
 
 struct Sink {
     writer: BufWriter<Box<dyn Write + Send>>,
     /// Whose prefixed line is unfinished.
     open: Option<Author>,
+    /// The last text without a prefix was a rank's, and did not end its line.
+    unfinished: bool,
 }
 
 impl Printer {
@@ -78,8 +84,11 @@ impl Printer {
         stderr: impl Write + Send + 'static,
     ) -> Self {
         let writers: [Box<dyn Write + Send>; 2] = [Box::new(stdout), Box::new(stderr)];
-        let sink =
-            |writer| Sink { writer: BufWriter::with_capacity(GATHER_BYTES, writer), open: None };
+        let sink = |writer| Sink {
+            writer: BufWriter::with_capacity(GATHER_BYTES, writer),
+            open: None,
+            unfinished: false,
+        };
         Self {
             format,
             sinks: writers.map(sink),
@@ -87,6 +96,7 @@ impl Printer {
             waiting: BTreeMap::new(),
             waiting_bytes: 0,
             overlong: BTreeSet::new(),
+            incomplete: false,
         }
     }
 
@@ -104,6 +114,7 @@ impl Printer {
             let batch = match next {
                 Some(Ok(batch)) => batch,
                 Some(Err(error)) => break Err(PrintError::Read(error)),
+                None if self.incomplete => break Err(PrintError::Incomplete),
                 None => break Ok(()),
             };
             let printing = self.off_thread(move |printer| printer.print(&batch));
@@ -167,7 +178,8 @@ impl Printer {
 
     /// Writes `text`, unless it is a piece of a long line, which waits for the rest.
     fn join(&mut self, origin: &Origin, text: &Text) -> io::Result<()> {
-        if !text.continues && self.waiting.is_empty() && self.overlong.is_empty() {
+        let is_plain = !text.continues && self.waiting.is_empty() && self.overlong.is_empty();
+        if is_plain || text.is_remark {
             return self.write_text(origin, text);
         }
         let author = (origin.clone(), text.rank, text.stream);
@@ -193,6 +205,9 @@ impl Printer {
         let format = self.format;
         let own_stream = format.style == Style::Text && !format.merge_stderr;
         let sink = self.sink(if own_stream { text.stream } else { Stream::Stdout })?;
+        if text.is_remark {
+            sink.start_own_line()?;
+        }
         let mut lines = lines(&text.bytes);
         match format.style {
             Style::JsonLines => {
@@ -202,7 +217,12 @@ impl Printer {
                 sink.writer.write_all(xml_text(origin, text, line).as_bytes())
             }),
             Style::Text => match format.prefix(origin, text).as_bytes() {
-                [] => sink.writer.write_all(&text.bytes),
+                [] => {
+                    if let Some(&last) = text.bytes.last() {
+                        sink.unfinished = last != b'\n' && !text.is_remark;
+                    }
+                    sink.writer.write_all(&text.bytes)
+                }
                 prefix => {
                     let author = (origin.clone(), text.rank, text.stream);
                     lines.try_for_each(|line| sink.write_prefixed(&author, prefix, line))
@@ -212,19 +232,17 @@ impl Printer {
     }
 
     fn write_gap(&mut self, origin: &Origin, gap: &Gap) -> io::Result<()> {
+        self.incomplete |= gap.is_failure();
+        let missing = MissingOutput { origin: origin.clone(), gap: gap.clone() };
         match self.format.style {
-            Style::JsonLines => self.sink(Stream::Stdout)?.write_json(&JsonGap { origin, gap }),
+            Style::JsonLines => self.sink(Stream::Stdout)?.write_json(&missing),
             Style::Xml => {
                 self.sink(Stream::Stdout)?.writer.write_all(xml_gap(origin, gap).as_bytes())
             }
             Style::Text => {
                 let sink = self.sink(Stream::Stderr)?;
-                sink.end_line()?;
-                writeln!(
-                    sink.writer,
-                    "forte: output of job {} on {}: {gap}",
-                    origin.job, origin.node
-                )
+                sink.start_own_line()?;
+                writeln!(sink.writer, "forte: {missing}")
             }
         }
     }
@@ -245,6 +263,14 @@ impl Sink {
         }
         self.open = (!line.ends_with(b"\n")).then(|| author.clone());
         self.writer.write_all(line)
+    }
+
+    /// Makes sure that a message of Forte's does not go on from a rank's text.
+    fn start_own_line(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.unfinished) {
+            self.writer.write_all(b"\n")?;
+        }
+        self.end_line()
     }
 
     fn end_line(&mut self) -> io::Result<()> {

@@ -8,18 +8,19 @@ mod outline;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use forte_statemachine::{Attempt, Job, JobId, RankSet, RunId};
+use forte_statemachine::{Attempt, Job, JobId, NodeName, RankSet, RunId, Time};
 use futures_util::{
     FutureExt, Stream, StreamExt,
     future::{BoxFuture, join_all},
     stream::FuturesUnordered,
 };
-use tokio_util::sync::CancellationToken;
+use tokio::sync::watch;
 use uuid::Uuid;
 
+pub(super) use self::outline::{Expected, Outline};
 use self::{
-    lane::{Holder, Lane},
-    outline::{Outline, Version},
+    lane::{Holder, Lane, Next},
+    outline::Version,
 };
 use super::{Batch, Cursor, Entry, Origin};
 use crate::{
@@ -34,7 +35,7 @@ pub struct Query {
     pub ranks: Option<RankSet>,
     /// Go on until the job has ended, rather than stop at what has been written so far.
     pub follow: bool,
-    /// Lose nothing: hold the ranks back rather than let their spools overflow.
+    /// Have the nodes keep what this reader has yet to receive.
     pub attach: bool,
     /// Where to start.
     pub cursor: Cursor,
@@ -78,7 +79,7 @@ pub async fn keep_hold(runtime: &Runtime, job: JobId, reader: RemoteReader, curs
         };
         let Ok(outline) = outline else { continue };
         jobs.extend(outline.children);
-        for origin in outline.spools {
+        for (origin, _) in outline.spools {
             let Some(offset) = cursor.offset(&origin) else { continue };
             let call = Call {
                 run: origin.run(),
@@ -92,10 +93,14 @@ pub async fn keep_hold(runtime: &Runtime, job: JobId, reader: RemoteReader, curs
     join_all(calls).await;
 }
 
+/// When a node was lost, if it still is.
+pub(super) fn lost_since(runtime: &Runtime, node: &NodeName) -> Option<Time> {
+    runtime.view(|state| Some(state.node(node.as_str()).filter(|node| node.lost)?.since))
+}
+
 enum Progress {
     Outlined(Result<(Outline, Option<Watch>), Error>),
-    /// A batch, and whether the lane goes on.
-    Read(Box<Lane>, Batch, bool),
+    Read(Box<Lane>, Batch, Next),
 }
 
 type Watch = BoxFuture<'static, Progress>;
@@ -108,18 +113,17 @@ struct Reader {
     pending: FuturesUnordered<BoxFuture<'static, Progress>>,
     jobs: BTreeSet<JobId>,
     /// Spools that have been seen, and those of them that wait for an earlier attempt's.
-    seen: BTreeSet<Origin>,
+    seen: BTreeMap<Origin, watch::Sender<Expected>>,
     waiting: BTreeSet<Origin>,
     /// The number of lanes being read, for each run that has any.
     reading: BTreeMap<RunId, usize>,
-    endings: BTreeMap<RunId, CancellationToken>,
 }
 
 impl Reader {
     fn new(runtime: Runtime, job: JobId, query: Query, holder: Option<Holder>) -> Self {
-        let (pending, jobs, seen, waiting, reading, endings) = Default::default();
+        let (pending, jobs, seen, waiting, reading) = Default::default();
         let mut reader =
-            Self { runtime, job, query, holder, pending, jobs, seen, waiting, reading, endings };
+            Self { runtime, job, query, holder, pending, jobs, seen, waiting, reading };
         reader.include(job);
         reader
     }
@@ -138,18 +142,14 @@ impl Reader {
                     self.pending.extend(watch.filter(|_| self.query.follow));
                     self.take_in(outline);
                 }
-                Progress::Read(lane, mut batch, goes_on) => {
-                    if goes_on {
+                Progress::Read(lane, mut batch, next) => {
+                    if let Some(ranks) = &self.query.ranks {
+                        self.keep_only(ranks, &mut batch, &lane.expected.borrow());
+                    }
+                    if next == Next::More {
                         self.pending.push(lane.step().boxed());
                     } else {
                         self.finish_lane(lane.origin.run());
-                    }
-                    if let Some(ranks) = &self.query.ranks {
-                        let is_own = batch.origin.job == self.job;
-                        batch.entries.retain(|entry| match entry {
-                            Entry::Text(text) => is_own && ranks.contains(text.rank),
-                            Entry::Gap(_) => is_own,
-                        });
                     }
                     return Ok(Some(batch));
                 }
@@ -158,21 +158,29 @@ impl Reader {
         Ok(None)
     }
 
+    fn keep_only(&self, ranks: &RankSet, batch: &mut Batch, expected: &Expected) {
+        let is_own = batch.origin.job == self.job;
+        let may_have_them = expected.ranks.as_ref().is_none_or(|there| !there.is_disjoint(ranks));
+        batch.entries.retain(|entry| match entry {
+            Entry::Text(text) => is_own && (text.is_remark || ranks.contains(text.rank)),
+            Entry::Gap(_) => is_own && may_have_them,
+        });
+    }
+
     fn include(&mut self, job: JobId) {
         if self.jobs.insert(job) {
-            self.pending.push(watch(self.runtime.clone(), job, None));
+            self.pending.push(watch_outline(self.runtime.clone(), job, None));
         }
     }
 
-    fn take_in(&mut self, Outline { spools, children, current }: Outline) {
+    fn take_in(&mut self, Outline { spools, children, .. }: Outline) {
         // Children are read even when filtered out, or they would be held back for this reader.
         children.into_iter().for_each(|child| self.include(child));
-        for origin in spools {
-            let ending = self.endings.entry(origin.run()).or_default();
-            if current != Some(origin.attempt) {
-                ending.cancel();
-            }
-            if self.query.cursor.offset(&origin).is_some() && self.seen.insert(origin.clone()) {
+        for (origin, expected) in spools {
+            if let Some(known) = self.seen.get(&origin) {
+                known.send_replace(expected);
+            } else if self.query.cursor.offset(&origin).is_some() {
+                self.seen.insert(origin.clone(), watch::Sender::new(expected));
                 self.waiting.insert(origin);
             }
         }
@@ -194,6 +202,9 @@ impl Reader {
                 self.waiting.insert(origin);
                 continue;
             }
+            let Some(expected) = self.seen.get(&origin).map(watch::Sender::subscribe) else {
+                continue;
+            };
             *self.reading.entry(run).or_default() += 1;
             let offset = self.query.cursor.offset(&origin).unwrap_or_default();
             let lane = Lane {
@@ -204,7 +215,7 @@ impl Reader {
                 until: None,
                 tail: self.query.tail.filter(|_| offset == 0),
                 hold: self.holder.map(|holder| (holder, offset)),
-                over: self.endings.entry(run).or_default().clone(),
+                expected,
             };
             self.pending.push(Box::new(lane).step().boxed());
         }
@@ -212,14 +223,14 @@ impl Reader {
 }
 
 /// Outlines `job` once it differs from `known`, with a watch for its next change.
-fn watch(runtime: Runtime, job: JobId, known: Option<Version>) -> Watch {
+fn watch_outline(runtime: Runtime, job: JobId, known: Option<Version>) -> Watch {
     Box::pin(async move {
         let changed = |job: &Job| {
             let version = Some(Outline::version(job));
             (version != known).then(|| (Outline::of(job), version))
         };
         Progress::Outlined(runtime.until(job, changed).await.map(|(outline, version)| {
-            let next = outline.current.map(|_| watch(runtime.clone(), job, version));
+            let next = (!outline.has_ended).then(|| watch_outline(runtime.clone(), job, version));
             (outline, next)
         }))
     })

@@ -15,6 +15,22 @@ use serde::{Deserialize, Serialize};
 /// The size of a record's head.
 pub(crate) const HEAD_BYTES: usize = 17;
 
+/// The most that one write stores and one read returns. Every record is smaller.
+pub(crate) const PAGE_BYTES: usize = 512 << 10;
+
+/// Whole records from a spool.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Page {
+    /// Where the records start: later than asked for, if some are gone.
+    pub offset: u64,
+    /// The records.
+    pub records: Bytes,
+    /// How much has been written after them.
+    pub remaining: u64,
+    /// They reach the end, and nothing more will be written.
+    pub last: bool,
+}
+
 /// One of a rank's two output streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -65,37 +81,52 @@ pub struct Text {
     pub bytes: Bytes,
     /// These bytes are a piece of a long line whose next piece is on its way.
     pub continues: bool,
+    /// Forte wrote this about the rank. It is shown whichever ranks a reader has chosen.
+    #[serde(default)]
+    pub is_remark: bool,
 }
 
 /// Output that a reader cannot have.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "reason", rename_all = "kebab-case")]
 pub enum Gap {
-    /// The spool was full, so its oldest records made room.
+    /// The node had no room for these records.
     Overwritten {
         /// How much of the spool is gone.
         bytes: u64,
     },
-    /// The spool was never finished: its shepherd was killed, or its disk was full.
+    /// The spool was never finished: its shepherd was killed, or its node went down.
     CutShort,
-    /// The node has deleted the spools of jobs this old.
+    /// The node no longer has the spool.
     Expired,
     /// The spool is damaged, or the cursor does not belong to it.
     Unreadable,
     /// The node is out of reach. A later reader may have more luck.
     Unreachable,
+    /// It went with a node whose loss the job survived.
+    NodeLost,
+}
+
+impl Gap {
+    /// Whether a command that met this gap must not exit with 0.
+    pub fn is_failure(&self) -> bool {
+        *self != Self::NodeLost
+    }
 }
 
 impl fmt::Display for Gap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Overwritten { bytes } => {
-                write!(f, "{bytes} bytes were dropped to make room for later output")
+                write!(f, "about {bytes} bytes were dropped for lack of room")
             }
             Self::CutShort => f.write_str("the node was interrupted, so the end may be missing"),
-            Self::Expired => f.write_str("the node has dropped the output of jobs this old"),
+            Self::Expired => {
+                f.write_str("it is gone from the node: dropped to make room, or deleted")
+            }
             Self::Unreadable => f.write_str("the rest cannot be read from the node's spool"),
             Self::Unreachable => f.write_str("the node is out of reach, so some may be missing"),
+            Self::NodeLost => f.write_str("some may have gone with the node, which was lost"),
         }
     }
 }
@@ -127,17 +158,28 @@ pub struct Batch {
 pub(crate) struct Kind {
     pub stream: Stream,
     pub continues: bool,
+    pub is_remark: bool,
 }
 
 impl Kind {
+    pub const REMARK: Self = Self { stream: Stream::Stderr, continues: false, is_remark: true };
+    const REMARK_CODE: u8 = 5;
+
     /// Never zero, so that zeroed blocks are not taken for records.
     fn code(self) -> u8 {
+        if self.is_remark {
+            return Self::REMARK_CODE;
+        }
         1 + self.stream as u8 + 2 * u8::from(self.continues)
     }
 
     fn from_code(code: u8) -> Option<Self> {
         let stream = if code % 2 == 1 { Stream::Stdout } else { Stream::Stderr };
-        (1..=4).contains(&code).then_some(Self { stream, continues: code > 2 })
+        match code {
+            1..=4 => Some(Self { stream, continues: code > 2, is_remark: false }),
+            Self::REMARK_CODE => Some(Self::REMARK),
+            _ => None,
+        }
     }
 }
 
@@ -170,9 +212,17 @@ pub(crate) fn decode(mut records: Bytes, entries: &mut Vec<Entry>) -> Option<()>
         let length = records.try_get_u32_le().ok()? as usize;
         let rank = Rank(records.try_get_u32_le().ok()?);
         let time = SystemTime::UNIX_EPOCH + Duration::from_micros(records.try_get_u64_le().ok()?);
-        let Kind { stream, continues } = Kind::from_code(records.try_get_u8().ok()?)?;
+        let Kind { stream, continues, is_remark } = Kind::from_code(records.try_get_u8().ok()?)?;
         let bytes = (length <= records.len()).then(|| records.split_to(length))?;
-        entries.push(Entry::Text(Text { rank, stream, time, bytes, continues }));
+        entries.push(Entry::Text(Text { rank, stream, time, bytes, continues, is_remark }));
     }
     Some(())
+}
+
+/// A record of `length` bytes that all hold `number`, for tests.
+#[cfg(test)]
+pub(crate) fn sample(number: usize, length: usize) -> Vec<u8> {
+    let kind = Kind { stream: Stream::Stdout, continues: false, is_remark: false };
+    let head = head(kind, Rank(number as u32), SystemTime::UNIX_EPOCH, length);
+    [&head[..], &vec![number as u8; length]].concat()
 }

@@ -20,7 +20,7 @@ use std::{
 
 use forte_statemachine::placement::NodeShare;
 
-pub(crate) use self::command::Command;
+pub(crate) use self::command::{Command, UsesOpenMpi};
 pub use self::machine::has_fabric;
 pub(super) use self::{
     locality::{Locality, localities},

@@ -18,7 +18,7 @@ pub struct World {
     /// Tells the job from one with the same id in another cluster on the same machine.
     pub(super) salt: u32,
     /// The same for all jobs that one job has spawned, and for that job.
-    pub(super) family: Uuid,
+    pub(crate) family: Uuid,
     /// Each program's ranks.
     pub(super) apps: Vec<Range<u32>>,
     pub(super) layout: Layout,

@@ -5,7 +5,7 @@
 
 use std::{fmt, io, marker::PhantomData};
 
-use bytes::{BufMut, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 use futures_util::StreamExt;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
@@ -144,6 +144,16 @@ impl<T: DeserializeOwned> Receiver<T> {
     /// The next message, or `None` once the other end has closed. Safe to cancel.
     pub async fn recv(&mut self) -> Result<Option<T>, ChannelError> {
         decode(self.frames.next().await)
+    }
+
+    /// Like [`recv`](Self::recv), with the bytes that follow the message in its frame. Bulk data
+    /// travels there without being copied.
+    pub async fn recv_with_rest(&mut self) -> Result<Option<(T, Bytes)>, ChannelError> {
+        let Some(frame) = self.frames.next().await.transpose()? else { return Ok(None) };
+        let mut rest = &frame[..];
+        let message = rmp_serde::from_read(&mut rest)?;
+        let length = frame.len() - rest.len();
+        Ok(Some((message, frame.freeze().split_off(length))))
     }
 }
 

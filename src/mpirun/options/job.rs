@@ -3,7 +3,7 @@
 use std::{num::NonZeroUsize, ops::RangeInclusive};
 
 use forte_launcher::output::Style;
-use forte_statemachine::{JobId, Rank, RankSet, Span, Stdin, Step, placement::MAX_RANKS};
+use forte_statemachine::{AutoPty, JobId, Rank, RankSet, Span, Stdin, Step, placement::MAX_RANKS};
 
 use super::{Applied, BadValue, Draft, Opt, Values, directives, expected, opt, set};
 
@@ -45,6 +45,8 @@ pub const OUTPUT: &[Opt] = &[
         |d, _| set(&mut d.spec.io.merge_stderr, true)),
     opt("pty", "", "Give each rank a pseudo-terminal as its stdout",
         |d, _| set(&mut d.spec.io.pty, true)),
+    opt("no-pty", "", "Give even Open MPI programs a pipe, which is faster but buffers lines",
+        |d, _| set(&mut d.spec.io.auto_pty, AutoPty::Never)),
     opt("output", "LIST", "Any of tag, tag-detailed, timestamp, xml, merge and dir=DIR", |d, v| {
         let known = [
             ("tag rank", "tag-output"),

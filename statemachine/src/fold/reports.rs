@@ -43,6 +43,11 @@ impl Job {
             Leftovers::Settled => is_awaited,
             Leftovers::OutputLost => is_awaited || !exited.is_empty(),
         });
+        let ends_output = !exited.is_empty() || leftovers.is_some();
+        let has_lost_output =
+            self.run.failures.iter().any(|failure| {
+                failure.cause == Cause::OutputNotStored && failure.nodes.contains(node)
+            });
         Report {
             started: started.filter(|started| !started.ranks.is_empty()).collect(),
             initialized: fresh(GateName::Initialized, &report.initialized),
@@ -53,6 +58,8 @@ impl Job {
             leftovers,
             master_port: (report.master_port)
                 .filter(|_| self.run.master_port.is_none() && share.live.contains(Rank(0))),
+            output_bytes: report.output_bytes.filter(|_| ends_output),
+            output_error: report.output_error.clone().filter(|_| !has_lost_output),
             lost: report.lost,
         }
     }
@@ -90,25 +97,27 @@ impl Fold<'_> {
             let ranks = [abort.rank].into_iter().collect();
             self.fail_on(node, Cause::Aborted { code: abort.code }, ranks, abort.message);
         }
+        if let Some(detail) = news.output_error {
+            self.fail_on(node, Cause::OutputNotStored, self.ranks_on(node), detail);
+        }
         for exited in news.exited {
-            self.exit(node, &exited, Cause::Exit { exit: exited.exit });
+            self.exit(node, &exited, Cause::Exit { exit: exited.exit }, news.output_bytes);
         }
         if let Some(leftovers) = news.leftovers {
-            self.note_leftovers(node, leftovers);
+            self.note_leftovers(node, leftovers, news.output_bytes);
         }
         if news.lost {
             self.abandon(node, Cause::Exit { exit: Exit::Lost }, "Forte's shepherd process died");
         }
     }
 
-    fn note_leftovers(&mut self, node: &NodeName, leftovers: Leftovers) {
+    fn note_leftovers(&mut self, node: &NodeName, leftovers: Leftovers, output_bytes: Option<u64>) {
         if leftovers == Leftovers::Running {
             return self.emit(Change::LeftoversRunning { node: node.clone() });
         }
-        self.emit(Change::LeftoversSettled { node: node.clone() });
+        self.emit(Change::LeftoversSettled { node: node.clone(), output_bytes });
         if leftovers == Leftovers::OutputLost {
-            let ranks = self.job.run.shares.get(node).map(|share| share.ranks.clone());
-            self.fail_on(node, Cause::FilterKilled, ranks.unwrap_or_default(), String::new());
+            self.fail_on(node, Cause::FilterKilled, self.ranks_on(node), String::new());
         }
     }
 
@@ -146,21 +155,27 @@ impl Fold<'_> {
         for ((incarnation, stopped), ranks) in groups {
             let exited =
                 Exited { ranks, incarnation, exit: Exit::Lost, stopped, detail: detail.into() };
-            self.exit(node, &exited, cause.clone());
+            self.exit(node, &exited, cause.clone(), None);
         }
     }
 
-    fn exit(&mut self, node: &NodeName, exited: &Exited, cause: Cause) {
+    fn exit(&mut self, node: &NodeName, exited: &Exited, cause: Cause, output_bytes: Option<u64>) {
         let live = exited.ranks.intersection(&self.live_on(node));
         for (fate, ranks) in split(&live, |rank| self.fate(rank, exited)) {
             let (exited, node) = (Exited { ranks: ranks.clone(), ..exited.clone() }, node.clone());
             if let Fate::Restarts { elsewhere, counted } = fate {
-                self.emit(Change::RankRestarting { node, exited, elsewhere, counted });
+                self.emit(Change::RankRestarting {
+                    node,
+                    exited,
+                    elsewhere,
+                    counted,
+                    output_bytes,
+                });
                 continue;
             }
             let failed = !exited.stopped && exited.exit != Exit::SUCCESS;
             let detail = exited.detail.clone();
-            self.emit(Change::Exited { node: node.clone(), exited });
+            self.emit(Change::Exited { node: node.clone(), exited, output_bytes });
             // A rank that has aborted may exit before it is stopped, which is no second failure.
             let aborted = |it: &Failure| {
                 matches!(it.cause, Cause::Aborted { .. }) && ranks.is_subset(&it.ranks)
@@ -204,6 +219,10 @@ impl Fold<'_> {
             _ if global < allowed.max_global => restarts(true, true),
             _ => Fate::Ends,
         }
+    }
+
+    fn ranks_on(&self, node: &NodeName) -> RankSet {
+        self.job.run.shares.get(node).map(|share| share.ranks.clone()).unwrap_or_default()
     }
 
     fn live_on(&self, node: &NodeName) -> RankSet {

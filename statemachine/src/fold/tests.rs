@@ -4,6 +4,7 @@ mod any_facts;
 mod endings;
 mod family;
 mod gates;
+mod output;
 mod recovery;
 
 use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc};

@@ -74,8 +74,13 @@ impl Job {
                 started.ranks.iter().zip(&started.pids).for_each(|(r, pid)| run.set_pid(r, *pid));
                 run.arrive(&GateName::Launched, &started.ranks, now);
             }
-            Change::Exited { node, exited } => run.exit(node, exited, now),
-            Change::RankRestarting { node, exited, elsewhere, counted } => {
+            Change::Exited { node, exited, output_bytes } => {
+                let before_launch = (run.step < Step::Launch).then_some(0);
+                run.note_output(node, output_bytes.or(before_launch));
+                run.exit(node, exited, now);
+            }
+            Change::RankRestarting { node, exited, elsewhere, counted, output_bytes } => {
+                run.note_output(node, *output_bytes);
                 for rank in exited.ranks.iter() {
                     let earlier = if *counted { exited.incarnation } else { 0 };
                     let delay = self.spec.recovery.delay(earlier);
@@ -93,9 +98,15 @@ impl Job {
                 }
             }
             Change::RanksCancelled { ranks } => run.cancelled.extend_with(ranks),
-            Change::LeftoversRunning { node } => _ = run.leftovers.insert(node.clone()),
+            Change::LeftoversRunning { node } => {
+                run.leftovers.insert(node.clone());
+                run.shares.entry(node.clone()).and_modify(|share| share.output_bytes = None);
+            }
             Change::RanksEnded => run.ranks_ended = true,
-            Change::LeftoversSettled { node } => _ = run.leftovers.remove(node),
+            Change::LeftoversSettled { node, output_bytes } => {
+                run.leftovers.remove(node);
+                run.note_output(node, *output_bytes);
+            }
             Change::Arrived { gate, round, ranks, deadline, data, request } => {
                 if let Some(round) = run.gates.enter(gate, *round, now) {
                     round.arrived.extend_with(ranks);
@@ -127,7 +138,10 @@ impl Job {
             Change::Cancelled { signal } => self.cancelled = Some(*signal),
             Change::Stopping { stop } => run.stop = Some(*stop),
             Change::Abandoned { node } => {
-                run.shares.entry(node.clone()).or_default().abandoned = true;
+                let share = run.shares.entry(node.clone()).or_default();
+                share.abandoned = true;
+                // Ranks that were still running may have written more.
+                share.output_bytes = share.output().bytes;
                 run.leftovers.remove(node);
             }
             Change::ChildAdded { child } => {
@@ -145,8 +159,12 @@ impl Job {
                 self.attempt.0 = self.attempt.0.saturating_add(1);
                 self.restarts += u32::from(*counted);
                 self.previous = over.placement.or(self.previous.take());
-                let nodes = over.shares.into_keys().collect();
-                self.earlier.push(EarlierRun { nodes, failure: over.failures.into_iter().next() });
+                let output = over.shares.iter().map(|(node, share)| (node.clone(), share.output()));
+                self.earlier.push(EarlierRun {
+                    output: output.collect(),
+                    nodes: over.shares.into_keys().collect(),
+                    failure: over.failures.into_iter().next(),
+                });
             }
             Change::Ended { .. } => {
                 run.step = Step::Deallocate;
@@ -191,6 +209,12 @@ impl Run {
     fn set_pid(&mut self, rank: Rank, pid: u32) {
         if let Some(known) = self.pids.get_mut(rank.0 as usize) {
             *known = pid;
+        }
+    }
+
+    fn note_output(&mut self, node: &NodeName, bytes: Option<u64>) {
+        if let Some(share) = self.shares.get_mut(node) {
+            share.output_bytes = bytes.or(share.output_bytes);
         }
     }
 

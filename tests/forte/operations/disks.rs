@@ -2,8 +2,6 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read},
-    path::PathBuf,
     time::Duration,
 };
 
@@ -12,30 +10,6 @@ use forte_registry::{Json, Key};
 
 use super::{block_on, client, server, servers};
 use crate::support::*;
-
-struct Mount(PathBuf);
-
-impl Mount {
-    fn new(site: &Site, arguments: &str, at: &str) -> Self {
-        fs::create_dir_all(site.path(at)).unwrap();
-        site.command("mount").args(arguments.split(' ')).arg(at).finish().ok();
-        Self(site.path(at))
-    }
-
-    /// Takes all the space that is left, and gives it back when dropped.
-    fn fill(&self) -> File {
-        let mut filler = tempfile::tempfile_in(&self.0).unwrap();
-        let full = io::copy(&mut io::repeat(1).take(1 << 30), &mut filler).unwrap_err();
-        assert_eq!(full.kind(), io::ErrorKind::StorageFull);
-        filler
-    }
-}
-
-impl Drop for Mount {
-    fn drop(&mut self) {
-        command("umount").arg("--lazy").arg(&self.0).finish();
-    }
-}
 
 fn entry(number: usize, bytes: usize) -> (Key, Json) {
     let value = format!("\"{number:0bytes$}\"");

@@ -1,4 +1,4 @@
-//! A cluster job's output stays on its nodes, within bounds, for any server to read.
+//! A cluster job's output stays on its nodes, whole, for any server to read.
 
 use std::io::{BufRead, BufReader};
 
@@ -6,7 +6,7 @@ use forte_api::{Client, client::Call};
 use forte_registry::net::Dialer;
 use serde_json::Value;
 
-use super::{assert_counted, counting, wait_until_held_back};
+use super::{assert_counted, counting};
 use crate::support::*;
 
 fn get(site: &Site, path: &str) -> Value {
@@ -53,22 +53,11 @@ fn http_pages_go_on_from_their_cursor() {
 }
 
 #[test]
-fn an_overflowing_spool_keeps_the_end_and_marks_the_rest() {
-    let site = Site::cluster(1, 1);
-    let job = site.detach("-n 1", "yes $(printf %0999d 0) | head -n 80000; echo last");
-    site.wait_for_state(job, "succeeded");
-    let logs = site.forte(&format!("logs {job}")).finish().ok().says("bytes were dropped");
-    assert!((60 << 20..=64 << 20).contains(&logs.stdout.len()));
-    assert!(logs.stdout.ends_with("0\nlast\n") && logs.stdout.find('\n') == Some(999));
-}
-
-#[test]
 fn an_attached_reader_that_is_far_behind_loses_nothing_with_its_server() {
     let site = Site::cluster(1, 1);
     let (reader, writer) = std::io::pipe().unwrap();
-    let script = format!("echo $$ > pid; exec {}", counting(450_000));
-    let running = site.run("-n 1", &script).stdout(writer).start();
-    wait_until_held_back(wait_for("the rank", || site.read("pid").trim().parse().ok()));
+    let running = site.run("-n 1", &counting(450_000)).stdout(writer).start();
+    site.wait_for_state(1, "succeeded");
     // Whichever server is passing the output on dies with some of it in its buffers.
     for server in site.json("cluster status")["servers"].as_array().unwrap() {
         Site::kill(server);
@@ -79,11 +68,59 @@ fn an_attached_reader_that_is_far_behind_loses_nothing_with_its_server() {
 }
 
 #[test]
-fn a_full_disk_costs_an_attached_reader_nothing() {
+fn a_noisy_rank_pushes_out_nothing_whatever_becomes_of_the_agent() {
+    let site = Site::cluster(1, 2);
+    let script = format!(
+        "if [ $FORTE_RANK = 1 ]; then echo only line; touch said; else {AWAIT_GO}; {}; touch done; fi",
+        counting(750_000)
+    );
+    let job = site.detach("-n 2", &script);
+    wait_until("the quiet rank", || site.path("said").exists());
+    Site::kill(&site.agent("node1"));
+    site.write("go", "");
+    wait_until("the noisy rank", || site.path("done").exists());
+    site.revive();
+    site.wait_for_state(job, "succeeded");
+    Site::kill(&site.agent("node1"));
+    site.revive();
+
+    let logs = site.forte(&format!("logs {job}")).finish().ok();
+    let noisy = logs.stdout.strip_prefix("only line\n").unwrap();
+    assert_counted(noisy.lines(), 1, 750_000);
+}
+
+#[test]
+fn a_run_that_is_stopped_for_longer_than_its_claim_lasts_loses_nothing() {
     let site = Site::cluster(1, 1);
-    std::os::unix::fs::symlink("/dev/full", site.path("cluster/node1/state/output/1.0")).unwrap();
-    let ran = site.run("-n 1", &counting(50_000)).finish().ok();
-    assert_counted(ran.stdout.lines(), 1, 50_000);
+    let script = format!("echo 0 1; {AWAIT_GO}; {} | tail -n +2", counting(400_000));
+    let running = site.run("-n 1", &script).start();
+    running.wait_for_stdout("0 1", 1);
+    running.signal(Signal::STOP);
+    site.write("go", "");
+    site.wait_for_state(1, "succeeded");
+    // A new agent knows of no reader, as if this one had been silent for long.
+    Site::kill(&site.agent("node1"));
+    site.revive();
+    running.signal(Signal::CONT);
+    assert_counted(running.finish().ok().stdout.lines(), 1, 400_000);
+}
+
+#[test]
+fn an_agents_limit_on_the_size_of_files_costs_no_output() {
+    let site = Site::cluster(1, 1);
+    Site::kill(&site.agent("node1"));
+    site.shell("ulimit -f 40000; forte cluster up cluster").finish().ok();
+    let job = site.detach("-n 1", &counting(150_000));
+    assert_counted(site.forte(&format!("attach {job}")).finish().ok().stdout.lines(), 1, 150_000);
+}
+
+#[test]
+fn output_is_deleted_with_its_jobs_history() {
+    let site = Site::cluster_with("--nodes 1 --retain-age 2s");
+    site.run("-n 1", "echo old").finish().ok();
+    let spool = site.path("cluster/node1/state/output/1.0");
+    wait_until("the spool to go", || !spool.exists());
+    assert_eq!(site.json("jobs")["jobs"], serde_json::json!([]));
 }
 
 #[test]
@@ -93,32 +130,4 @@ fn output_of_every_attempt_comes_in_order() {
         let ran = site.spread(1, "--max-restarts 2 --restart-backoff 0", script).finish().ok();
         assert_eq!(ran.stdout, "0\n1\n2\n");
     });
-}
-
-mod slow {
-    use std::io::Read;
-
-    use super::*;
-
-    #[test]
-    fn a_reader_holds_ranks_back_however_slow_but_not_once_it_is_dead() {
-        let site = Site::cluster(1, 2);
-        let script = "echo $$ > pid$FORTE_JOB; exec dd if=/dev/zero bs=64k count=2400 status=none";
-        let stalled = |job: u32| {
-            let (reader, writer) = std::io::pipe().unwrap();
-            let running = site.run("-n 1", script).stdout(writer).start();
-            let pid = || site.read(&format!("pid{job}")).trim().parse().ok();
-            wait_until_held_back(wait_for("the rank", pid));
-            (running, reader)
-        };
-        let ((slow, output), (dead, _unread)) = (stalled(1), stalled(2));
-        std::thread::sleep(std::time::Duration::from_secs(3));
-        dead.signal(Signal::KILL);
-        site.wait_for_state(2, "succeeded");
-
-        assert_eq!(site.json("status 1")["state"], "running");
-        let read = std::io::copy(&mut output.take(2400 << 16), &mut std::io::sink());
-        assert_eq!(read.unwrap(), 2400 << 16);
-        assert_eq!(slow.finish().ok().stderr, "");
-    }
 }

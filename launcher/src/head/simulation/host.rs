@@ -166,7 +166,7 @@ impl Host {
                 _ => {}
             },
             Effect::Forget(run) => self.recorded.1.retain(|known| *known != run),
-            Effect::Serve(..) | Effect::Resign(_) => {}
+            Effect::Serve(..) | Effect::Ended(_) | Effect::Resign(_) => {}
         }
     }
 }

@@ -39,14 +39,10 @@ impl Worker {
         }
     }
 
-    /// Answers calls that have waited long enough, and lets go of readers that have left.
+    /// Answers calls that have waited long enough.
     pub(super) fn expire(&mut self, now: Instant) {
         let stale = self.parked.iter().filter(|(_, calls)| calls.iter().any(|it| it.is_stale(now)));
         stale.map(|(run, _)| *run).collect::<Vec<_>>().into_iter().for_each(|run| self.wake(run));
-        for run in self.spools.forget_readers(self.links.is_empty(), now) {
-            self.flock.send(run, ToShepherd::Hold(self.spools.held(run)));
-        }
-        self.trim_spools();
     }
 
     fn answer_or_park(&mut self, mut parked: Parked, now: Instant) {
@@ -63,11 +59,11 @@ impl Worker {
 
     fn pass_on(&mut self, &Call { run, ref request, .. }: &Call, now: Instant) -> bool {
         match request {
-            Request::Read { hold: None, .. } => true,
+            Request::Read { hold: None, .. } | Request::Check { .. } => true,
             Request::Read { hold: Some(hold), .. } | Request::Hold(hold) => {
-                let before = self.spools.held(run);
+                let before = self.spools.holds.oldest(run);
                 self.spools.hold(run, *hold, now);
-                let held = self.spools.held(run);
+                let held = self.spools.holds.oldest(run);
                 held.is_some() && (held == before || self.flock.send(run, ToShepherd::Hold(held)))
             }
             Request::Write(input) => self.flock.send(run, ToShepherd::Input(input.clone())),
@@ -78,19 +74,25 @@ impl Worker {
         match request {
             Request::Hold(_) => Some(Answer::Pending),
             Request::Read { offset, tail, wait, hold } => {
-                let read = |offset| self.spools.read(run, offset, over, self.ledger.expired);
-                match read(tail.map_or(*offset, |bytes| self.spools.tail(run, bytes))) {
-                    Answer::Page(page) if *wait && page.records.is_empty() && !page.last => None,
-                    Answer::Page(page) if !page.last => Some(Answer::Page(page)),
+                let offset = tail.map_or(*offset, |bytes| self.spools.tail(run, bytes));
+                match self.spools.read(run, offset, over, self.ledger.expired) {
+                    Ok(page) if !page.last => {
+                        let has_news = !page.records.is_empty() || page.offset > offset;
+                        (has_news || !wait).then_some(Answer::Page(page))
+                    }
                     // A reader has the last records only once it asks for what follows them.
-                    Answer::Page(page) if hold.is_some() && !page.records.is_empty() => {
+                    Ok(page) if hold.is_some() && !page.records.is_empty() => {
                         Some(Answer::Page(Page { last: false, ..page }))
                     }
                     last => {
-                        hold.inspect(|_| self.spools.delivered(run));
-                        Some(last)
+                        hold.inspect(|hold| self.spools.holds.release(run, hold.reader));
+                        Some(last.map_or_else(Answer::Gap, Answer::Page))
                     }
                 }
+            }
+            Request::Check { bytes } => {
+                let checked = self.spools.check(run, *bytes, self.ledger.expired);
+                Some(checked.map_or_else(Answer::Gap, Answer::Page))
             }
             Request::Write(input) => match self.flock.fed(run) {
                 Some(Fed::Through(writer, end)) if writer == input.writer && end >= input.end() => {

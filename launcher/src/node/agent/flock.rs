@@ -15,7 +15,7 @@ use super::{ledger::Ledger, outbox::Outbox, worker::Event};
 use crate::{
     node::{
         Nursery, socket,
-        wire::{Fed, ToShepherd},
+        wire::{Fed, FromShepherd, ToShepherd},
     },
     protocol::Link,
 };
@@ -95,7 +95,7 @@ impl Flock {
         let (reader, writer) = tokio::net::UnixStream::from_std(socket)?.into_split();
         self.connections += 1;
         let id = ShepherdId(self.connections);
-        let link = Link::from(Channel::from_halves(reader, writer));
+        let link = link_to_shepherd(Channel::from_halves(reader, writer));
         let (outbox, pump) =
             Outbox::pump(link, self.inbox.clone(), move |message| Event::Shepherd(id, message));
         tokio::spawn(pump);
@@ -116,6 +116,11 @@ impl Flock {
     pub fn send(&mut self, run: RunId, message: ToShepherd) -> bool {
         let shepherd = self.busy.get(&run).and_then(|id| self.shepherds.get_mut(id));
         shepherd.map(|shepherd| shepherd.outbox.send(message)).is_some()
+    }
+
+    pub fn send_to_all_busy(&mut self, message: impl Fn() -> ToShepherd) {
+        let busy = self.shepherds.values_mut().filter(|shepherd| shepherd.run.is_some());
+        busy.for_each(|shepherd| shepherd.outbox.send(message()));
     }
 
     pub fn fed(&self, run: RunId) -> Option<Fed> {
@@ -167,4 +172,22 @@ impl Flock {
         }
         self.idle.retain(|&idle| idle != id);
     }
+}
+
+/// Like `Link::from`, but for messages that records may follow.
+fn link_to_shepherd(channel: Channel) -> Link<ToShepherd, FromShepherd> {
+    let (near, Link { tx, mut rx }) = Link::pair();
+    let (mut sender, mut receiver) = channel.split::<ToShepherd, FromShepherd>();
+    tokio::spawn(async move {
+        let deliver = async {
+            while let Ok(Some((message, records))) = receiver.recv_with_rest().await
+                && tx.send(message.with_records(records)).await.is_ok()
+            {}
+        };
+        tokio::select! {
+            _ = sender.forward(&mut rx) => {}
+            () = deliver => {}
+        }
+    });
+    near
 }

@@ -24,7 +24,10 @@ use forte_statemachine::{Attempt, JobId, RunId};
 use uuid::Uuid;
 
 use crate::{
-    node::{Error, socket, wire::Home},
+    node::{
+        Error, socket,
+        wire::{Home, SpoolPath},
+    },
     system,
 };
 
@@ -39,7 +42,8 @@ pub(super) struct Ledger {
     boot: Uuid,
     pub epoch: Uuid,
     pub term: u64,
-    /// Spools of jobs up to this one may have been deleted.
+    /// Up to this job, a spool that is not here may have been deleted. That matters for jobs
+    /// whose output has no size in the log. A new directory can vouch for none.
     pub expired: JobId,
     pub slots: Vec<Option<RunId>>,
 }
@@ -47,7 +51,7 @@ pub(super) struct Ledger {
 impl Ledger {
     pub fn in_memory() -> Self {
         let (boot, epoch) = (Uuid::nil(), Uuid::new_v4());
-        Self { disk: None, boot, epoch, term: 0, expired: JobId(0), slots: Vec::new() }
+        Self { disk: None, boot, epoch, term: 0, expired: JobId(u64::MAX), slots: Vec::new() }
     }
 
     pub fn open(directory: &Path) -> Result<Self, Error> {
@@ -123,7 +127,7 @@ impl Ledger {
 
     pub fn home(&self, slot: usize, run: RunId) -> Option<Home> {
         let socket = sockets(&self.disk.as_ref()?.0).join(slot.to_string());
-        Some(Home { socket, spool: self.spools()?.join(run.to_string()) })
+        Some(Home { socket, spool: SpoolPath(self.spools()?.join(run.to_string())) })
     }
 }
 

@@ -1,169 +1,117 @@
-//! The spools on a node: reading them, keeping them for attached readers, and deleting old ones.
+//! The spools on a node: finding them, following their growth, and reading them.
+
+mod holds;
+mod retention;
+mod spool;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    fs::{self, File},
-    io,
-    path::{Path, PathBuf},
-    time::{Duration, Instant},
+    collections::{BTreeMap, BTreeSet},
+    fs, io,
+    path::PathBuf,
+    time::Instant,
 };
 
+use bytes::Bytes;
 use forte_statemachine::{JobId, RunId};
-use uuid::Uuid;
 
+use self::{holds::Holds, retention::Retention, spool::Spool};
 use crate::{
-    node::{Answer, Hold},
-    output::{Gap, Page, spool},
+    node::{Hold, OutputShare, wire::SpoolPath},
+    output::{Gap, Page},
 };
-
-/// How long a silent reader holds ranks back. Time without any server does not count.
-const READER_PATIENCE: Duration = Duration::from_secs(30);
-
-/// What even the smallest spool counts as, which bounds their number too.
-const LEAST_BYTES: u64 = 16 << 10;
 
 /// How many runs that wrote nothing are remembered as such.
 const SILENT_REMEMBERED: usize = 4096;
 
-/// Stands for the reader that a job was submitted with, until that reader's first call.
-const EXPECTED_READER: Uuid = Uuid::nil();
-
-#[derive(Debug, Default)]
-struct Spool {
-    /// A shepherd may still write to it.
-    live: bool,
-    /// It has records.
-    written: bool,
-    /// The part that is not on disk.
-    memory: Option<File>,
-}
-
 #[derive(Debug, Default)]
 pub(super) struct Spools {
+    /// A standalone agent has none, and keeps all output in memory.
     directory: Option<PathBuf>,
     spools: BTreeMap<RunId, Spool>,
-    /// For each reader of a run: its offset, and when it was last heard.
-    holds: BTreeMap<RunId, BTreeMap<Uuid, (u64, Instant)>>,
-    /// Ended runs' spools with their sizes, oldest first.
-    ended: VecDeque<(RunId, u64)>,
-    ended_bytes: u64,
+    /// The runs that have a shepherd.
+    live: BTreeSet<RunId>,
+    pub holds: Holds,
     silent: BTreeSet<RunId>,
+    retention: Retention,
 }
 
 impl Spools {
     /// Takes stock of `directory`, in which the spools of `live` may still be growing.
-    pub fn open(directory: Option<PathBuf>, live: &[RunId], now: Instant) -> io::Result<Self> {
-        let mut found = Vec::new();
+    pub fn open(
+        directory: Option<PathBuf>,
+        share: OutputShare,
+        live: &[RunId],
+        now: Instant,
+    ) -> io::Result<Self> {
+        let mut found = BTreeSet::new();
         for entry in directory.as_ref().map(fs::read_dir).transpose()?.into_iter().flatten() {
-            let entry = entry?;
-            let run = entry.file_name().to_str().and_then(RunId::parse);
-            found.extend(run.zip(entry.metadata()?.modified().ok()));
+            found.extend(entry?.file_name().to_str().and_then(SpoolPath::run_of));
         }
-        found.sort_by_key(|(_, modified)| *modified);
-        let mut spools = Self { directory, ..Self::default() };
-        for (run, _) in found {
-            spools.spools.insert(run, Spool { written: true, ..Spool::default() });
-            if !live.contains(&run) {
-                spools.end(run);
+        let mut spools = Self { directory, retention: Retention::new(share), ..Self::default() };
+        for &run in live {
+            // Its shepherd may be holding for a reader, who gets the usual time to come back.
+            spools.begin(run, true, now);
+        }
+        for run in found {
+            if live.contains(&run) {
+                spools.update_files(run, Spool::find_files);
+            } else {
+                spools.spools.insert(run, Spool::default());
+                spools.end(run, false);
             }
         }
-        for &run in live {
-            spools.spools.entry(run).or_default().live = true;
-            // Its shepherd may be holding for a reader, who gets the usual time to come back.
-            spools.holds.insert(run, [(EXPECTED_READER, (0, now))].into());
-        }
+        spools.measure_room();
         Ok(spools)
     }
 
+    /// A shepherd is about to start `run`.
     pub fn begin(&mut self, run: RunId, attached: bool, now: Instant) {
-        self.spools.insert(run, Spool { live: true, ..Spool::default() });
-        if attached {
-            self.holds.entry(run).or_insert_with(|| [(EXPECTED_READER, (0, now))].into());
+        // A cluster that was restored from a backup gives out some job ids again.
+        if let Some(path) = self.forget(run) {
+            retention::delete_spool(&path);
+        }
+        self.spools.insert(run, Spool::live());
+        self.live.insert(run);
+        if attached || self.directory.is_none() {
+            self.holds.expect_reader(run, now);
         }
     }
 
-    /// The shepherd has written more, perhaps to `memory`.
-    pub fn grew(&mut self, run: RunId, memory: Option<&Path>) {
-        let spool = self.spools.entry(run).or_default();
-        spool.written = true;
-        if spool.memory.is_none() {
-            spool.memory = memory.and_then(|path| File::open(path).ok());
+    /// The shepherd has written up to `end`, and has started files at these offsets.
+    pub fn grew(&mut self, run: RunId, end: u64, new_files: &[u64]) {
+        self.spools.entry(run).or_default().grow_to(end);
+        for &start in new_files {
+            self.update_files(run, |spool, path| spool.add_file(path, start));
         }
     }
 
-    /// Nothing more will be written.
-    pub fn end(&mut self, run: RunId) {
-        let on_disk = self.path(run).and_then(|path| path.metadata().ok());
+    /// The shepherd has sent records that are not on disk.
+    pub fn add_page(&mut self, run: RunId, offset: u64, records: Bytes) {
+        self.spools.entry(run).or_default().add_page(offset, records, self.holds.oldest(run));
+    }
+
+    /// Nothing more will be written. Unless the shepherd `finished`, some may have gone with it.
+    pub fn end(&mut self, run: RunId, finished: bool) {
+        self.update_files(run, if finished { Spool::measure } else { Spool::find_files });
+        self.live.remove(&run);
         let spool = self.spools.entry(run).or_default();
-        (spool.live, spool.written) = (false, spool.written || on_disk.is_some());
-        if spool.written {
-            let in_memory = spool.memory.as_ref().and_then(|file| file.metadata().ok());
-            let sizes = on_disk.into_iter().chain(in_memory).map(|metadata| metadata.len());
-            let bytes = sizes.sum::<u64>().max(LEAST_BYTES);
-            self.ended.push_back((run, bytes));
-            self.ended_bytes += bytes;
-        } else {
-            self.spools.remove(&run);
-            self.holds.remove(&run);
+        spool.live = false;
+        spool.complete = finished;
+        if spool.is_empty() {
+            self.forget(run);
             if self.silent.len() == SILENT_REMEMBERED {
                 self.silent.pop_first();
             }
             self.silent.insert(run);
+        } else {
+            self.retention.run_ended(run, spool, self.directory.is_some());
         }
     }
 
-    /// Deletes the oldest ended spools that nobody holds, down to `limit` bytes, and returns the
-    /// newest job among them.
-    pub fn trim(&mut self, limit: u64) -> Option<JobId> {
-        let mut newest = None;
-        while self.ended_bytes > limit
-            && let Some(index) =
-                self.ended.iter().position(|(run, _)| !self.holds.contains_key(run))
-            && let Some((run, bytes)) = self.ended.remove(index)
-        {
-            let _ = self.path(run).map(fs::remove_file);
-            self.spools.remove(&run);
-            self.ended_bytes -= bytes;
-            newest = newest.max(Some(run.job));
-        }
-        newest
-    }
-
-    /// Notes a reader's claim, which only ever moves forwards.
-    pub fn hold(&mut self, run: RunId, Hold { reader, offset }: Hold, now: Instant) {
+    /// Notes a reader's claim.
+    pub fn hold(&mut self, run: RunId, hold: Hold, now: Instant) {
         if self.spools.contains_key(&run) {
-            let holds = self.holds.entry(run).or_default();
-            holds.remove(&EXPECTED_READER);
-            let (held, heard) = holds.entry(reader).or_insert((offset, now));
-            (*held, *heard) = (offset.max(*held), now);
-        }
-    }
-
-    /// The oldest offset that any reader needs.
-    pub fn held(&self, run: RunId) -> Option<u64> {
-        self.holds.get(&run)?.values().map(|(offset, _)| *offset).min()
-    }
-
-    /// Forgets readers that have been silent for too long, and returns the runs that they held.
-    /// While `cut_off` from every server, no reader can speak, so their time starts afresh.
-    pub fn forget_readers(&mut self, cut_off: bool, now: Instant) -> Vec<RunId> {
-        let mut changed = Vec::new();
-        // A standalone job's reader cannot go away without it.
-        if self.directory.is_some() {
-            self.holds.retain(|run, holds| {
-                holds.values_mut().filter(|_| cut_off).for_each(|(_, heard)| *heard = now);
-                let silent = holds.extract_if(.., |_, (_, heard)| now - *heard > READER_PATIENCE);
-                changed.extend((silent.count() > 0).then_some(*run));
-                !holds.is_empty()
-            });
-        }
-        changed
-    }
-
-    /// The reader has been given the end of the spool, and in standalone cannot lose it.
-    pub fn delivered(&mut self, run: RunId) {
-        if self.directory.is_none() {
-            self.holds.remove(&run);
+            self.holds.claim(run, hold, now);
         }
     }
 
@@ -174,94 +122,57 @@ impl Spools {
 
     /// Reads at `offset`. `over` says that the run has ended, and `expired` which jobs' spools may
     /// have been deleted.
-    pub fn read(&self, run: RunId, offset: u64, over: bool, expired: JobId) -> Answer {
-        let nothing = |last| Answer::Page(Page { offset, last, ..Page::default() });
-        let spool = match self.spools.get(&run) {
-            Some(spool) if spool.written => spool,
-            Some(_) => return nothing(false),
-            None if self.silent.contains(&run) => return nothing(true),
-            None if over && run.job <= expired => return Answer::Gap(Gap::Expired),
-            None => return nothing(over),
-        };
-        let on_disk =
-            || spool::read(&File::open(self.path(run).ok_or(io::ErrorKind::NotFound)?)?, offset);
-        let page = match spool.memory.as_ref().map(|memory| spool::read(memory, offset)) {
-            None => on_disk(),
-            // What came before the disk failed is still there.
-            Some(Ok(later)) if later.offset > offset => match on_disk() {
-                Ok(page) if !page.records.is_empty() => {
-                    Ok(Page { remaining: later.offset.saturating_sub(offset), ..page })
-                }
-                _ => Ok(later),
-            },
-            Some(page) => page,
-        };
-        match page {
-            Ok(page) if page.records.is_empty() && !page.last && !spool.live => {
-                Answer::Gap(Gap::CutShort)
+    pub fn read(&self, run: RunId, offset: u64, over: bool, expired: JobId) -> Result<Page, Gap> {
+        match self.spools.get(&run) {
+            Some(spool) => spool.read(self.path(run).as_ref(), offset),
+            None if self.silent.contains(&run) => {
+                Ok(Page { offset, last: true, ..Page::default() })
             }
-            Ok(page) => Answer::Page(page),
-            // Its shepherd is only just creating it.
-            Err(error) if spool.live && error.kind() == io::ErrorKind::UnexpectedEof => {
-                nothing(false)
-            }
-            Err(_) => Answer::Gap(Gap::Unreadable),
+            None if over && run.job <= expired => Err(Gap::Expired),
+            None => Ok(Page { offset, last: over, ..Page::default() }),
+        }
+    }
+
+    /// Checks that the spool of an ended run is whole. `bytes` is the size that the log has.
+    pub fn check(&self, run: RunId, bytes: Option<u64>, expired: JobId) -> Result<Page, Gap> {
+        match self.spools.get(&run) {
+            Some(spool) => spool.check(self.path(run).as_ref(), bytes),
+            None => self.read(run, 0, true, expired),
         }
     }
 
     /// An offset about `bytes` before the end of a spool.
     pub fn tail(&self, run: RunId, bytes: u64) -> u64 {
-        let on_disk = || File::open(self.path(run)?).ok();
-        let in_memory =
-            self.spools.get(&run).and_then(|spool| spool.memory.as_ref()?.try_clone().ok());
-        in_memory
-            .or_else(on_disk)
-            .and_then(|file| spool::tail(&file, bytes).ok())
-            .unwrap_or_default()
+        self.spools.get(&run).map_or(0, |spool| spool.tail(self.path(run).as_ref(), bytes))
     }
 
-    fn path(&self, run: RunId) -> Option<PathBuf> {
-        Some(self.directory.as_ref()?.join(run.to_string()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use forte_statemachine::Attempt;
-
-    use super::*;
-
-    fn run(job: u64) -> RunId {
-        RunId { job: JobId(job), attempt: Attempt(0) }
+    pub fn has_disk(&self) -> bool {
+        self.directory.is_some()
     }
 
-    #[test]
-    fn a_silent_reader_stops_holding_but_not_while_the_servers_are_away() {
-        let (directory, start) = (tempfile::tempdir().unwrap(), Instant::now());
-        let mut spools = Spools::open(Some(directory.path().into()), &[], start).unwrap();
-        spools.begin(run(1), true, start);
-        spools.hold(run(1), Hold { reader: Uuid::max(), offset: 9 }, start);
-        assert_eq!(spools.forget_readers(true, start + 2 * READER_PATIENCE), []);
-        assert_eq!(spools.forget_readers(false, start + 3 * READER_PATIENCE), []);
-        assert_eq!(spools.held(run(1)), Some(9));
-        assert_eq!(spools.forget_readers(false, start + 4 * READER_PATIENCE), [run(1)]);
-        assert_eq!(spools.held(run(1)), None);
+    fn path(&self, run: RunId) -> Option<SpoolPath> {
+        Some(SpoolPath(self.directory.as_ref()?.join(run.to_string())))
     }
 
-    #[test]
-    fn old_spools_make_room_unless_held_and_their_loss_is_told() {
-        let (directory, now) = (tempfile::tempdir().unwrap(), Instant::now());
-        let mut spools = Spools::open(Some(directory.path().into()), &[], now).unwrap();
-        for job in 1..=3 {
-            spools.begin(run(job), job == 1, now);
-            fs::write(spools.path(run(job)).unwrap(), "records").unwrap();
-            spools.end(run(job));
-        }
-        assert_eq!(spools.trim(2 * LEAST_BYTES), Some(JobId(2)));
-        assert_eq!(
-            [1, 2, 3].map(|job| spools.path(run(job)).unwrap().exists()),
-            [true, false, true]
-        );
-        assert_eq!(spools.read(run(2), 0, true, JobId(2)), Answer::Gap(Gap::Expired));
+    /// Changes what is known of a spool's files, and keeps the total of their sizes right.
+    fn update_files<T>(
+        &mut self,
+        run: RunId,
+        update: impl FnOnce(&mut Spool, &SpoolPath) -> T,
+    ) -> Option<T> {
+        let path = self.path(run)?;
+        let spool = self.spools.get_mut(&run)?;
+        self.retention.disk_bytes -= spool.disk_bytes();
+        let outcome = update(spool, &path);
+        self.retention.disk_bytes += spool.disk_bytes();
+        Some(outcome)
+    }
+
+    /// Forgets a spool, and says where its files are.
+    fn forget(&mut self, run: RunId) -> Option<SpoolPath> {
+        let spool = self.spools.remove(&run)?;
+        self.holds.release_all(run);
+        self.retention.disk_bytes -= spool.disk_bytes();
+        self.path(run)
     }
 }

@@ -21,6 +21,7 @@ use super::{
 use crate::{
     node::{
         Core, Effect, Error, LinkId, Nursery,
+        room::Room,
         wire::{self, FromShepherd, Start, ToShepherd, uptime},
     },
     pmi,
@@ -29,9 +30,6 @@ use crate::{
 
 /// How often calls and readers are checked for age.
 pub(super) const TICK: Duration = Duration::from_secs(1);
-
-/// In standalone, the most memory that the spools of ended runs keep once they have been read.
-const ENDED_IN_MEMORY_BYTES: u64 = 4 << 20;
 
 #[derive(Debug)]
 pub(super) enum Event {
@@ -44,9 +42,13 @@ pub(super) enum Event {
 
 pub(super) struct Worker {
     config: Config,
-    core: Core,
+    pub core: Core,
     pub ledger: Ledger,
     pub spools: Spools,
+    /// The room that every shepherd has been told of, or a later one.
+    pub told_room: Room,
+    /// When the leader was last asked which jobs have ended.
+    pub asked_leader: Instant,
     pub flock: Flock,
     pub links: BTreeMap<LinkId, Outbox<FromAgent>>,
     links_made: u64,
@@ -69,12 +71,14 @@ impl Worker {
             config.state.as_deref().map_or_else(|| Ok(Ledger::in_memory()), Ledger::open)?;
         let slots = ledger.slots.clone();
         let runs: Vec<_> = slots.iter().flatten().copied().collect();
-        let spools = Spools::open(ledger.spools(), &runs, Instant::now());
+        let spools = Spools::open(ledger.spools(), config.output_share, &runs, Instant::now());
         let unusable =
             |cause| Error::State { directory: ledger.spools().unwrap_or_default(), cause };
         let mut worker = Self {
             core: Core::new(ledger.term, runs),
             spools: spools.map_err(unusable)?,
+            told_room: Room::default(),
+            asked_leader: Instant::now(),
             ledger,
             flock: Flock::new(nursery, inbox.clone()),
             links: BTreeMap::new(),
@@ -90,7 +94,7 @@ impl Worker {
         {
             let home = worker.ledger.home(slot, run);
             if home.is_none_or(|home| worker.flock.adopt(slot, run, &home.socket).is_err()) {
-                worker.unattended(run);
+                worker.unattended(run, false);
             }
         }
         Ok(worker)
@@ -111,6 +115,7 @@ impl Worker {
                     let now = Instant::now();
                     if next_expiry <= now {
                         self.expire(now);
+                        self.tend_output(now);
                         next_expiry = now + TICK;
                     }
                     self.core.tick(uptime());
@@ -181,9 +186,16 @@ impl Worker {
             Some(FromShepherd::Hello { version: wire::VERSION, run: Some(its) }) if its == run => {}
             Some(FromShepherd::Report(report)) => self.core.reported(run, report),
             Some(FromShepherd::Exchange(message)) => self.core.exchanged(run, message),
-            Some(FromShepherd::Output { memory }) => {
-                self.spools.grew(run, memory.as_deref());
+            Some(FromShepherd::Output { end, new_files }) => {
+                self.spools.grew(run, end, &new_files);
                 self.wake(run);
+            }
+            Some(FromShepherd::Records { offset, records }) => {
+                self.spools.add_page(run, offset, records);
+                self.wake(run);
+            }
+            Some(FromShepherd::NeedsRoom { bytes, keep_free }) => {
+                self.find_room(run, bytes, keep_free);
             }
             Some(FromShepherd::Fed(fed)) => {
                 self.flock.set_fed(id, fed);
@@ -191,34 +203,25 @@ impl Worker {
             }
             Some(FromShepherd::Idle) => {
                 self.flock.rest(id);
-                self.unattended(run);
+                self.unattended(run, true);
             }
             Some(FromShepherd::Keeping(processes)) => {
                 self.flock.keep(id, processes);
-                self.unattended(run);
+                self.unattended(run, true);
             }
             Some(FromShepherd::Hello { .. }) | None => {
                 self.flock.dismiss(id);
-                self.unattended(run);
+                self.unattended(run, false);
             }
         }
     }
 
-    fn unattended(&mut self, run: RunId) {
+    /// A run's shepherd has `finished` it, or has died.
+    fn unattended(&mut self, run: RunId, finished: bool) {
         self.core.unattended(run);
-        self.spools.end(run);
+        self.spools.end(run, finished);
         self.wake(run);
-        self.trim_spools();
-    }
-
-    pub fn trim_spools(&mut self) {
-        let is_standalone = self.config.state.is_none();
-        let limit =
-            if is_standalone { ENDED_IN_MEMORY_BYTES } else { self.config.spool_total_bytes };
-        if let Some(job) = self.spools.trim(limit).filter(|job| *job > self.ledger.expired) {
-            self.ledger.expired = job;
-            warn_unless_stored(self.ledger.store_header());
-        }
+        self.spools.trim_memory();
     }
 
     fn carry_out_effects(&mut self) {
@@ -247,6 +250,7 @@ impl Worker {
                 }
             }
             Effect::Serve(link, number, call) => self.serve(link, number, call),
+            Effect::Ended(jobs) => self.spools.note_ended(jobs),
             Effect::Resign(name) => _ = self.failures.try_send(Error::NameTaken(name)),
         }
     }
@@ -267,7 +271,7 @@ impl Worker {
                     directive,
                     endpoints: endpoints.join(","),
                     ca: self.config.ca.clone(),
-                    spool_bytes: self.config.spool_bytes,
+                    room: self.spools.room(),
                     home: self.ledger.home(slot, run),
                 };
                 self.flock.send(run, ToShepherd::Start(start.into()));
@@ -275,7 +279,7 @@ impl Worker {
             }
             Err(error) => {
                 self.core.reported(run, wire::not_started(assignment.share.ranks, &error));
-                self.unattended(run);
+                self.unattended(run, true);
             }
         }
     }
@@ -288,7 +292,7 @@ impl Worker {
 }
 
 /// For writes that only tidy up or add a second line of defence.
-fn warn_unless_stored(outcome: std::io::Result<()>) {
+pub(super) fn warn_unless_stored(outcome: std::io::Result<()>) {
     if let Err(error) = outcome {
         tracing::warn!(%error, "cannot write the agent's ledger");
     }

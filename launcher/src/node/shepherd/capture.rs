@@ -5,11 +5,10 @@
 
 use std::{
     collections::BTreeMap,
-    fs::File,
-    io::{self, Write},
+    io,
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    time::Instant,
+    time::{Instant, SystemTime},
 };
 
 use forte_statemachine::Rank;
@@ -17,19 +16,29 @@ use rustix::{
     event::{Timespec, epoll},
     fs::{OFlags, fcntl_setfl},
     io::Errno,
+    pipe::fcntl_getpipe_size,
 };
 
-use super::{lines::Lines, outlet::Outlet};
-use crate::output::Stream;
+use super::{
+    lines::Lines,
+    outlet::Outlet,
+    output_files::{OutputFile, WriteError},
+};
+use crate::output::{
+    Stream,
+    record::{self, Kind},
+};
 
 const READ_BYTES: usize = 64 << 10;
 
 /// Records are gathered up to this before they are written, so that they stay in the CPU's cache.
 const GATHER_BYTES: usize = 192 << 10;
 
-/// A rank's exit drains this many reads: as much as a pipe can hold, if a child goes on writing.
-const DRAIN_READS: usize = 256;
-const DRAIN_BYTES: usize = 1 << 20;
+/// The most streams that are read in one turn, which bounds the backlog.
+const READS_PER_TURN: usize = 16;
+
+/// More than a pseudo-terminal can hold.
+const TERMINAL_BYTES: usize = 128 << 10;
 
 /// How much of a rank's last words is kept for the summary of a failure.
 const TAIL_BYTES: usize = 1024;
@@ -43,7 +52,7 @@ struct Tap {
     source: OwnedFd,
     lines: Lines,
     /// The rank's own output file.
-    copy: Option<File>,
+    copy: Option<OutputFile>,
     keeps_tail: bool,
 }
 
@@ -57,6 +66,8 @@ pub(super) struct Capture {
     /// When each rank last wrote anything.
     heard: BTreeMap<Rank, Instant>,
     has_company: bool,
+    /// The first failure to write an output file.
+    file_error: Option<WriteError>,
     /// No tap's unfinished line is due before this.
     due: Option<Instant>,
     buffer: Box<[MaybeUninit<u8>]>,
@@ -73,6 +84,7 @@ impl Capture {
             tails: BTreeMap::new(),
             heard: BTreeMap::new(),
             has_company,
+            file_error: None,
             due: None,
             buffer: Box::new_uninit_slice(READ_BYTES),
         })
@@ -84,7 +96,7 @@ impl Capture {
         rank: Rank,
         stream: Stream,
         source: OwnedFd,
-        copy: Option<File>,
+        copy: Option<OutputFile>,
         keeps_tail: bool,
     ) -> io::Result<()> {
         self.taps_opened = self.taps_opened.wrapping_add(1);
@@ -98,15 +110,21 @@ impl Capture {
 
     /// Adds a line of Forte's own to `rank`'s standard error.
     pub fn say(&mut self, rank: Rank, message: &str) {
-        let mut lines = Lines::new(rank, Stream::Stderr, false);
         for piece in format!("forte: {message}\n").as_bytes().chunks(READ_BYTES) {
-            lines.push(piece, Instant::now(), &mut self.outlet.backlog);
+            let head = record::head(Kind::REMARK, rank, SystemTime::now(), piece.len());
+            self.outlet.backlog.extend_from_slice(&head);
+            self.outlet.backlog.extend_from_slice(piece);
         }
     }
 
-    /// Whether an attached reader is holding the ranks back.
+    /// Whether a slow reader or a full disk is holding the ranks back.
     pub fn is_blocked(&self) -> bool {
         !self.outlet.backlog.is_empty()
+    }
+
+    /// Why some output was lost, which fails the job.
+    pub fn error(&self) -> Option<String> {
+        self.file_error.as_ref().map(ToString::to_string).or(self.outlet.error().cloned())
     }
 
     /// Whether any process could still write.
@@ -135,7 +153,7 @@ impl Capture {
 
     /// Reads once from each stream that has something.
     pub fn read_ready(&mut self, now: Instant) {
-        let mut events = [MaybeUninit::uninit(); 64];
+        let mut events = [MaybeUninit::uninit(); READS_PER_TURN];
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
         else {
             return;
@@ -143,7 +161,7 @@ impl Capture {
         for data in events.iter().map(|event| event.data.u64()) {
             self.read((Rank((data >> 32) as u32), data as u32), now);
             if self.outlet.backlog.len() >= GATHER_BYTES {
-                self.outlet.flush();
+                self.outlet.flush(now);
             }
         }
     }
@@ -191,18 +209,23 @@ impl Capture {
     }
 
     fn drain_tap(&mut self, id: TapId, now: Instant) {
-        let mut drained = 0;
-        for _ in 0..DRAIN_READS {
-            match self.read(id, now) {
-                length if length > 0 && drained < DRAIN_BYTES => drained += length,
-                _ => break,
-            }
+        let mut drained = self.read(id, now);
+        let Some(tap) = self.taps.get(&id).filter(|_| drained > 0) else { return };
+        // Only as much as it can hold, since a child of the rank may go on writing.
+        let capacity = fcntl_getpipe_size(&tap.source).unwrap_or(TERMINAL_BYTES);
+        while drained <= capacity
+            && let length @ 1.. = self.read(id, now)
+        {
+            drained += length;
         }
     }
 
     fn close_tap(&mut self, id: TapId) {
         if let Some(mut tap) = self.taps.remove(&id) {
             tap.lines.flush(&mut self.outlet.backlog);
+            if let Some(Err(error)) = tap.copy.map(OutputFile::close) {
+                self.file_error.get_or_insert(error);
+            }
         }
     }
 
@@ -226,9 +249,9 @@ impl Capture {
             tail.extend_from_slice(&bytes[length.saturating_sub(TAIL_BYTES)..]);
             tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
         }
-        if let Some(Err(error)) = tap.copy.as_mut().map(|copy| copy.write_all(bytes)) {
+        if let Some(Err(error)) = tap.copy.as_mut().map(|copy| copy.write(bytes)) {
             tap.copy = None;
-            self.say(rank, &format!("rank {rank}'s output file is incomplete: {error}"));
+            self.file_error.get_or_insert(error);
         }
         length
     }

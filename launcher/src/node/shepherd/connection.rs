@@ -2,18 +2,20 @@
 //! from being enforced.
 
 use std::{
-    io,
+    collections::VecDeque,
+    io::{self, IoSlice},
     os::{
         fd::{AsFd, BorrowedFd},
         unix::net::UnixStream,
     },
 };
 
+use bytes::{Buf, Bytes};
 use rustix::{
     buffer::spare_capacity,
     event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
-    net::{RecvFlags, SendFlags, recv, send},
+    net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg},
 };
 
 use crate::node::wire::{FromShepherd, ToShepherd};
@@ -21,16 +23,19 @@ use crate::node::wire::{FromShepherd, ToShepherd};
 const LENGTH_BYTES: usize = size_of::<u32>();
 const READ_BYTES: usize = 64 << 10;
 
+/// The most pieces that go into one write.
+const PIECES: usize = 64;
+
 #[derive(Debug)]
 pub(super) struct Connection {
     socket: UnixStream,
     incoming: Vec<u8>,
-    outgoing: Vec<u8>,
+    outgoing: VecDeque<Bytes>,
 }
 
 impl Connection {
     pub fn new(socket: UnixStream) -> Self {
-        Self { socket, incoming: Vec::new(), outgoing: Vec::new() }
+        Self { socket, incoming: Vec::new(), outgoing: VecDeque::new() }
     }
 
     /// Whether the agent has yet to take what it was sent. News that can be merged then waits.
@@ -45,18 +50,32 @@ impl Connection {
     }
 
     pub fn queue(&mut self, message: &FromShepherd) -> io::Result<()> {
-        let frame = rmp_serde::to_vec_named(message).map_err(io::Error::other)?;
-        self.outgoing.extend((frame.len() as u32).to_be_bytes());
-        self.outgoing.extend(frame);
+        let mut frame = vec![0; LENGTH_BYTES];
+        rmp_serde::encode::write_named(&mut frame, message).map_err(io::Error::other)?;
+        let records = message.records();
+        let length = frame.len() - LENGTH_BYTES + records.map_or(0, Bytes::len);
+        frame[..LENGTH_BYTES].copy_from_slice(&(length as u32).to_be_bytes());
+        self.outgoing.push_back(frame.into());
+        self.outgoing.extend(records.cloned());
         Ok(())
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
-        if self.is_backed_up() {
-            match send(&self.socket, &self.outgoing, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
-                Err(Errno::AGAIN) => {}
-                sent => drop(self.outgoing.drain(..sent?)),
-            }
+        if !self.is_backed_up() {
+            return Ok(());
+        }
+        let pieces = Vec::from_iter(self.outgoing.iter().take(PIECES).map(|it| IoSlice::new(it)));
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        let mut sent =
+            match sendmsg(&self.socket, &pieces, &mut SendAncillaryBuffer::default(), flags) {
+                Err(Errno::AGAIN) => 0,
+                sent => sent?,
+            };
+        while let Some(piece) = self.outgoing.pop_front_if(|piece| piece.len() <= sent) {
+            sent -= piece.len();
+        }
+        if let Some(piece) = self.outgoing.front_mut() {
+            piece.advance(sent);
         }
         Ok(())
     }

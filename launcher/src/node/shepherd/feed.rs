@@ -1,11 +1,13 @@
 //! Writes standard input to the ranks that read it.
 //!
 //! One piece is in hand at a time, and is acknowledged once every such rank's pipe has taken it.
-//! That is all the flow control: the slowest reader sets the pace.
+//! That is all the flow control: the slowest reader sets the pace. A job that carries its whole
+//! input has that as its only piece, which stays in hand for ranks that start later.
 
 use std::{collections::BTreeMap, io, os::fd::OwnedFd};
 
-use forte_statemachine::Rank;
+use bytes::Bytes;
+use forte_statemachine::{InputText, Rank};
 use rustix::{
     fs::{OFlags, fcntl_setfl, fstat},
     io::Errno,
@@ -19,6 +21,7 @@ pub(super) struct Feed {
     /// Each reader's pipe, and how much of the piece it has taken.
     pipes: BTreeMap<Rank, (OwnedFd, usize)>,
     piece: Option<Input>,
+    is_whole: bool,
     /// How far each writer has got, so that a repeated piece is not written twice.
     written: BTreeMap<Uuid, u64>,
     /// What the agent has yet to be told.
@@ -28,6 +31,12 @@ pub(super) struct Feed {
 }
 
 impl Feed {
+    pub fn of_whole(input: &InputText) -> Self {
+        let bytes = Bytes::copy_from_slice(input.as_bytes());
+        let piece = Input { writer: Uuid::nil(), offset: 0, bytes, last: true };
+        Self { piece: Some(piece), is_whole: true, ..Self::default() }
+    }
+
     pub fn add(&mut self, rank: Rank, pipe: OwnedFd) -> io::Result<()> {
         fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
         self.inodes.push(fstat(&pipe)?.st_ino);
@@ -42,6 +51,7 @@ impl Feed {
     /// Takes a piece, unless one is in hand. Its writer then asks again.
     pub fn offer(&mut self, input: Input) {
         match self.written.get(&input.writer) {
+            _ if self.is_whole => self.news = Some(Fed::Closed),
             Some(&end) if end >= input.end() => self.news = Some(Fed::Through(input.writer, end)),
             _ => _ = self.piece.get_or_insert(input),
         }
@@ -64,7 +74,7 @@ impl Feed {
             }
             !piece.last || *taken < piece.bytes.len()
         });
-        if self.full_pipes().next().is_none() {
+        if !self.is_whole && self.full_pipes().next().is_none() {
             let (writer, end) = (piece.writer, piece.end());
             self.written.insert(writer, end);
             self.news =

@@ -3,9 +3,8 @@
 use std::{
     collections::{BTreeMap, btree_map},
     ffi::{CString, OsStr, OsString},
-    fs::{self, File},
     io,
-    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     rc::Rc,
 };
@@ -13,10 +12,7 @@ use std::{
 use forte_statemachine::{App, CpuSet, Exit, Rank, Stdin};
 use rustix::{
     net::{AddressFamily, SocketFlags, SocketType, socketpair},
-    pipe::{PipeFlags, pipe_with},
     process::{Pid, Resource, getrlimit},
-    pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt},
-    termios::{OptionalActions, OutputModes, Winsize, tcgetattr, tcsetattr, tcsetwinsize},
 };
 
 use super::{
@@ -26,11 +22,11 @@ use super::{
     program::{self, Refusal},
     roster::Member,
     spawn::{Command, Image, PMI_FD, Spawner, Step},
+    streams::{Ends, Streams},
     watchdog::Watchdog,
 };
 use crate::{
     node::{tree, wire::Start},
-    output::Stream,
     pmi,
     resources::{self, RankLimits},
     system::ProcessTable,
@@ -55,6 +51,7 @@ struct Program {
     image: Rc<Image>,
     file: PathBuf,
     directory: PathBuf,
+    streams: Streams,
 }
 
 impl Launch<'_> {
@@ -179,12 +176,14 @@ impl Launch<'_> {
         }
 
         let tuned_before = self.pmi.tuned().len();
-        let for_mpi = self.pmi.job_environment(&pmi::Command {
+        let command = pmi::Command {
             file: &executable,
             arguments: app.argv.iter().skip(1).map(|it| it.to_string_lossy().into()).collect(),
             directory: &directory,
             variables: environment.all(),
-        });
+        };
+        let for_mpi = self.pmi.job_environment(&command);
+        let streams = Streams::new(&self.start.assignment, &command)?;
         for (name, value) in self.pmi.tuned().iter().skip(tuned_before).filter(|_| spec.verbose) {
             self.capture
                 .say(rank, &format!("on {}, set {name}={value}", self.start.assignment.node));
@@ -207,7 +206,7 @@ impl Launch<'_> {
             debuggable: debug.stop_at_start || debug.stacks_on_timeout,
             stop_at_start: debug.stop_at_start,
         };
-        Ok(Program { image: Rc::new(image), file, directory })
+        Ok(Program { image: Rc::new(image), file, directory, streams })
     }
 
     fn in_xterm(&self, rank: Rank, xterm: &Path, executable: &Path, app: &App) -> Vec<OsString> {
@@ -229,36 +228,15 @@ impl Launch<'_> {
         program: Rc<Program>,
     ) -> Result<(), Refusal> {
         let assignment = &self.start.assignment;
-        let io = &assignment.spec.io;
-        let is_first = member.incarnation == 0 && assignment.run.attempt.0 == 0;
-        let stdin = if is_first && (io.stdin == Stdin::All || io.stdin == Stdin::Rank(rank)) {
-            let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
-            self.feed.add(rank, spawner.set_aside(ours))?;
-            Some((theirs.into(), 0))
-        } else {
-            None
-        };
-        let mut output = |stream, terminal| -> Result<Rc<OwnedFd>, Refusal> {
-            let copy = self.output_file(rank, stream, &program.directory, is_first)?;
-            let copy = copy.map(|file| spawner.set_aside(file.into()).into());
-            let (ours, theirs) =
-                if terminal { pseudo_terminal()? } else { pipe_with(PipeFlags::CLOEXEC)? };
-            self.capture.tap(
-                rank,
-                stream,
-                spawner.set_aside(ours),
-                copy,
-                stream == Stream::Stderr || io.merge_stderr,
-            )?;
-            Ok(theirs.into())
-        };
-        let stdout = output(Stream::Stdout, io.pty)?;
-        let stderr = if io.merge_stderr { stdout.clone() } else { output(Stream::Stderr, false)? };
+        let is_first_start = member.incarnation == 0 && assignment.run.attempt.0 == 0;
+        let set_aside = &|kept| spawner.set_aside(kept);
+        let ends = Ends { capture: self.capture, feed: self.feed, set_aside };
+        let mut descriptors = program.streams.open(&assignment.spec, rank, is_first_start, ends)?;
         let (ours, pmi) =
             socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
         self.pmi.attach(rank, spawner.set_aside(ours))?;
+        descriptors.push((pmi.into(), PMI_FD));
 
-        let descriptors = stdin.into_iter().chain([(stdout, 1), (stderr, 2), (pmi.into(), PMI_FD)]);
         let local = member.seat.ranks.position(rank).unwrap_or_default();
         let command = Command {
             image: program.image.clone(),
@@ -266,29 +244,8 @@ impl Launch<'_> {
             cpus: member.seat.cpus(local).as_ref().map(cpu_mask).unwrap_or_default(),
             binding_required: member.seat.binding_required,
         };
-        spawner.start((rank, program), command, descriptors.collect());
+        spawner.start((rank, program), command, descriptors);
         Ok(())
-    }
-
-    /// Opens `DIR/JOB/rank.N/STREAM`, if the job asks for files. A restarted rank adds to its own.
-    fn output_file(
-        &self,
-        rank: Rank,
-        stream: Stream,
-        directory: &Path,
-        is_first: bool,
-    ) -> Result<Option<File>, Refusal> {
-        let assignment = &self.start.assignment;
-        let Some(name) = &assignment.spec.io.output_filename else { return Ok(None) };
-        let directory = assignment.spec.cwd.as_deref().map_or(directory, Path::new);
-        let directory = directory.join(&**name).join(format!("{}/rank.{rank}", assignment.run.job));
-        let mut options = File::options();
-        options.create(true).write(true).truncate(is_first).append(!is_first);
-        let opened = fs::create_dir_all(&directory)
-            .and_then(|()| options.open(directory.join(stream.to_string())));
-        opened.map(Some).map_err(|error| {
-            Refusal(Exit::Refused, format!("cannot create output files under {name}: {error}"))
-        })
     }
 }
 
@@ -301,17 +258,4 @@ fn cpu_mask(cpus: &CpuSet) -> Vec<libc::c_ulong> {
     let mut mask = vec![0; cpus.last().map_or(0, |last| (last / bits) as usize + 1)];
     cpus.iter().for_each(|cpu| mask[(cpu / bits) as usize] |= 1 << (cpu % bits));
     mask
-}
-
-/// A terminal that passes bytes through unchanged: our end, and the rank's.
-fn pseudo_terminal() -> rustix::io::Result<(OwnedFd, OwnedFd)> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let ours = openpt(flags)?;
-    unlockpt(&ours)?;
-    let theirs = ioctl_tiocgptpeer(&ours, flags)?;
-    let mut modes = tcgetattr(&theirs)?;
-    modes.output_modes.remove(OutputModes::OPOST);
-    tcsetattr(&theirs, OptionalActions::Now, &modes)?;
-    tcsetwinsize(&theirs, Winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 })?;
-    Ok((ours, theirs))
 }

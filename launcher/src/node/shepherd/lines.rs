@@ -5,6 +5,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
+use bytes::BytesMut;
 use forte_statemachine::Rank;
 
 use crate::output::{
@@ -45,7 +46,7 @@ impl Lines {
     }
 
     /// Takes the bytes of one read, and appends to `records` what can be shown.
-    pub fn push(&mut self, bytes: &[u8], now: Instant, records: &mut Vec<u8>) {
+    pub fn push(&mut self, bytes: &[u8], now: Instant, records: &mut BytesMut) {
         let (whole, rest) = bytes.split_at(memchr::memrchr(b'\n', bytes).map_or(0, |at| at + 1));
         if !whole.is_empty() {
             self.emit(whole, false, records);
@@ -74,18 +75,19 @@ impl Lines {
     }
 
     /// Appends the unfinished line, if there is one.
-    pub fn flush(&mut self, records: &mut Vec<u8>) {
+    pub fn flush(&mut self, records: &mut BytesMut) {
         if self.due.take().is_some() {
             self.emit(&[], false, records);
         }
     }
 
-    fn emit(&mut self, bytes: &[u8], continues: bool, records: &mut Vec<u8>) {
-        let kind = Kind { stream: self.stream, continues };
+    fn emit(&mut self, bytes: &[u8], continues: bool, records: &mut BytesMut) {
+        let kind = Kind { stream: self.stream, continues, is_remark: false };
         let length = self.unfinished.len() + bytes.len();
         records.extend_from_slice(&head(kind, self.rank, SystemTime::now(), length));
-        records.append(&mut self.unfinished);
+        records.extend_from_slice(&self.unfinished);
         records.extend_from_slice(bytes);
+        self.unfinished.clear();
     }
 }
 
@@ -103,15 +105,15 @@ mod tests {
     #[test]
     fn a_busy_progress_bar_is_due_from_its_first_byte() {
         let (mut lines, start) = (lines(), Instant::now());
-        lines.push(b"1%\r", start, &mut Vec::new());
-        lines.push(b"2%\r", start + PROMPT_WAIT / 2, &mut Vec::new());
+        lines.push(b"1%\r", start, &mut BytesMut::new());
+        lines.push(b"2%\r", start + PROMPT_WAIT / 2, &mut BytesMut::new());
         assert_eq!(lines.due(), Some(start + PROMPT_WAIT));
     }
 
     #[test]
     fn a_line_cut_by_a_full_buffer_waits_for_the_next_one() {
         let (mut lines, start) = (lines(), Instant::now());
-        lines.push(&b"ab\n".repeat(2000)[..BUFFER_BYTES], start, &mut Vec::new());
+        lines.push(&b"ab\n".repeat(2000)[..BUFFER_BYTES], start, &mut BytesMut::new());
         assert_eq!(lines.due(), Some(start + BUFFER_WAIT));
     }
 
@@ -133,7 +135,7 @@ mod tests {
         ) {
             let written = lengths.iter().map(|&length| vec![b'x'; length]);
             let written = written.collect::<Vec<_>>().join(&b'\n');
-            let (mut lines, mut records, mut entries) = (lines(), Vec::new(), Vec::new());
+            let (mut lines, mut records, mut entries) = (lines(), BytesMut::new(), Vec::new());
             for bytes in written.chunks(read_bytes) {
                 lines.push(bytes, Instant::now(), &mut records);
             }

@@ -10,7 +10,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forte_statemachine::{Abort, Directive, Exit, Rank, Report, RunId, Signal};
+use forte_statemachine::{
+    Abort, Directive, Exit, Leftovers as LeftoversReport, Rank, Report, RunId, Signal,
+};
 use rustix::{
     event::{PollFd, PollFlags},
     process::{Pid, WaitStatus},
@@ -61,6 +63,7 @@ pub(super) struct Run {
     signals_sent: u32,
     suspended: bool,
     leftovers: Leftovers,
+    output_error: Option<String>,
 }
 
 impl Run {
@@ -74,12 +77,12 @@ impl Run {
         let assignment = &start.assignment;
         let (spec, seat) = (&assignment.spec, Rc::new(assignment.share.clone()));
         let spool = start.home.as_ref().map(|home| home.spool.clone());
-        let outlet = Outlet::new(spool, start.spool_bytes, spec.io.attached);
+        let outlet = Outlet::new(spool, start.room, spec.io.attached);
         let world = assignment.world.clone();
         let mut run = Self {
             roster: Roster::default(),
             capture: Capture::new(outlet, assignment.app_sizes != [1] || spec.parent.is_some())?,
-            feed: Feed::default(),
+            feed: spec.io.input.as_ref().map_or_else(Feed::default, Feed::of_whole),
             pmi: Some(pmi::Server::new(world, &seat, litter.scratch())?),
             for_hub: Vec::new(),
             watchdog: Watchdog::new(&spec.recovery, &litter, now)?,
@@ -92,6 +95,7 @@ impl Run {
             signals_sent: 0,
             suspended: false,
             leftovers: Leftovers::default(),
+            output_error: None,
             litter,
             signals,
             start,
@@ -143,8 +147,8 @@ impl Run {
 
     /// Does whatever is due.
     pub fn advance(&mut self, now: Instant) {
-        // First, so that a backlog from here on means that a reader is holding the ranks back.
-        self.capture.outlet.flush();
+        // First, so that a backlog from here on means that the ranks are being held back.
+        self.capture.outlet.flush(now);
         if self.pmi.is_some() {
             self.enforce_lease(now);
             self.stop_as_directed(now);
@@ -157,7 +161,13 @@ impl Run {
             self.feed.pump();
         }
         self.capture.show_overdue(now);
-        self.capture.outlet.flush();
+        self.capture.outlet.flush(now);
+        if self.output_error.is_none()
+            && let Some(error) = self.capture.error()
+        {
+            self.output_error = Some(error);
+            self.roster.changed(now, true);
+        }
     }
 
     /// When [`Self::advance`] next has work, if nothing happens before.
@@ -166,7 +176,8 @@ impl Run {
         let starts = self.roster.waiting().map(|(_, at)| at).filter(|_| self.may_start());
         let kills = self.roster.members.values().filter_map(|member| member.kill_at);
         let others = [
-            self.roster.report_due.filter(|_| may_report),
+            self.roster.report_due.filter(|_| may_report && !self.withholds_report()),
+            self.capture.outlet.due(),
             self.capture.due(),
             self.leftovers.due(),
             self.stacks.as_ref().map(|stacks| stacks.deadline),
@@ -291,7 +302,7 @@ impl Run {
     /// Asks for everything to be said again, for an agent that has just adopted this run.
     pub fn repeat_news(&mut self, now: Instant) {
         self.roster.changed(now, true);
-        self.capture.outlet.grown = self.capture.outlet.exists();
+        self.capture.outlet.repeat_news();
     }
 
     /// Messages that cannot be merged, and so cannot wait.
@@ -301,15 +312,28 @@ impl Run {
 
     /// What has changed since the agent was last told.
     pub fn take_news(&mut self, now: Instant) -> impl Iterator<Item = FromShepherd> + use<> {
-        let outlet = &mut self.capture.outlet;
-        let output = std::mem::take(&mut outlet.grown)
-            .then(|| FromShepherd::Output { memory: outlet.memory() });
-        let report = self.roster.report_due.take_if(|due| *due <= now);
-        let master_port = self.master_port.to_report();
+        let mut news = self.capture.outlet.take_news();
+        news.extend(self.feed.news.take().map(FromShepherd::Fed));
+        if !self.withholds_report() && self.roster.report_due.take_if(|due| *due <= now).is_some() {
+            news.push(FromShepherd::Report(self.report()));
+        }
+        news.into_iter()
+    }
+
+    fn report(&self) -> Report {
         let leftovers = self.leftovers.reported;
-        let report = report.map(|_| {
-            FromShepherd::Report(Report { master_port, leftovers, ..self.roster.report() })
-        });
-        [output, self.feed.news.take().map(FromShepherd::Fed), report].into_iter().flatten()
+        let may_write = self.roster.any_running() || leftovers == Some(LeftoversReport::Running);
+        Report {
+            master_port: self.master_port.to_report(),
+            leftovers,
+            output_bytes: (!may_write).then(|| self.capture.outlet.size()),
+            output_error: self.output_error.clone(),
+            ..self.roster.report()
+        }
+    }
+
+    /// A job must not succeed before its output is stored, so its last exit waits for that.
+    fn withholds_report(&self) -> bool {
+        self.capture.outlet.awaits_room() && !self.roster.any_running() && self.stopped_by.is_none()
     }
 }

@@ -11,7 +11,8 @@ use super::*;
 fn piece(rank: u32, bytes: &[u8], continues: bool) -> Entry {
     let time = SystemTime::UNIX_EPOCH + Duration::from_millis(1500);
     let bytes = Bytes::copy_from_slice(bytes);
-    Entry::Text(Text { rank: Rank(rank), stream: Stream::Stdout, time, bytes, continues })
+    let (rank, stream) = (Rank(rank), Stream::Stdout);
+    Entry::Text(Text { rank, stream, time, bytes, continues, is_remark: false })
 }
 
 fn text(rank: u32, bytes: &[u8]) -> Entry {
@@ -83,5 +84,5 @@ fn a_gap_is_told_on_stderr_alone() {
     let [stdout, stderr] =
         printed(Format::default(), vec![Entry::Gap(Gap::Overwritten { bytes: 9 })]);
     assert_eq!(stdout, "");
-    assert!(stderr.starts_with("forte: output of job 7 on a<b: 9 bytes were dropped"), "{stderr}");
+    assert!(stderr.starts_with("forte: output of job 7 on a<b: about 9 bytes"), "{stderr}");
 }

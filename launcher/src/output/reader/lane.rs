@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
-use tokio_util::sync::CancellationToken;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 use uuid::Uuid;
 
-use super::Progress;
+use super::{Progress, outline::Expected};
 use crate::{
     Runtime,
     node::{Answer, Call, Hold, Request},
@@ -14,9 +16,9 @@ use crate::{
 };
 
 /// How long a reader that does not follow waits for a node that is not known to be lost.
-const GLANCE_PATIENCE: Duration = Duration::from_secs(2);
+const UNREACHABLE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// An attached reader, for which ranks wait.
+/// An attached reader, for which output is kept.
 #[derive(Clone, Copy)]
 pub(super) struct Holder {
     pub reader: Uuid,
@@ -29,47 +31,66 @@ pub(super) struct Lane {
     pub origin: Origin,
     pub offset: u64,
     pub follow: bool,
-    /// Where the spool ended when first read, so that a glance never chases a fast writer.
+    /// Where the spool ended when first read. A reader that does not follow stops there.
     pub until: Option<u64>,
     pub tail: Option<u64>,
     /// For a reader in this process, the offset moves with each call.
     pub hold: Option<(Holder, u64)>,
-    /// Cancelled once the run is known to have ended.
-    pub over: CancellationToken,
+    pub expected: watch::Receiver<Expected>,
+}
+
+/// What comes after a batch.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Next {
+    /// More of this spool.
+    More,
+    /// Nothing for this reader, though a later one may get more.
+    Stop,
+    /// The end of the spool.
+    End,
 }
 
 impl Lane {
     /// Reads until there is something to pass on.
     pub async fn step(mut self: Box<Self>) -> Progress {
+        let (entries, next) = self.read().await;
+        let last = next == Next::End;
+        let batch = Batch { origin: self.origin.clone(), entries, next: self.offset, last };
+        Progress::Read(self, batch, next)
+    }
+
+    async fn read(&mut self) -> (Vec<Entry>, Next) {
         let mut unreachable_since = None;
-        let (entries, last, goes_on) = loop {
-            let over = self.over.is_cancelled();
-            if self.is_hopeless(over, unreachable_since) {
-                break (vec![Entry::Gap(Gap::Unreachable)], self.follow, false);
+        loop {
+            let over = self.expected.borrow().over;
+            let has_all = over && self.expected.borrow().is_reached(self.offset);
+            // One more call would only end this reader's claim on what it has read.
+            let has_claim = self.hold.is_some() && self.offset > 0 && unreachable_since.is_none();
+            if has_all && !has_claim {
+                return (Vec::new(), Next::End);
             }
-            let just_ended = async {
-                self.over.cancelled().await;
-                sleep(RETRY).await;
-            };
+            if self.is_hopeless(over, unreachable_since) {
+                let next = if self.follow { Next::End } else { Next::Stop };
+                return (self.gap(Some(Gap::Unreachable)), next);
+            }
+            let call = self.call(over);
             let answer = tokio::select! {
                 biased;
-                answer = self.runtime.call(&self.origin.node, self.call(over)) => answer,
+                answer = self.runtime.call(&self.origin.node, call) => answer,
                 // A node that never heard of the run would wait for it.
-                () = just_ended, if !over => continue,
+                Ok(_) = self.expected.wait_for(|expected| expected.over), if !over => continue,
             };
             match answer {
-                Ok(Answer::Page(page)) => break self.turn(page),
-                Ok(Answer::Gap(gap)) => break (vec![Entry::Gap(gap)], true, false),
-                Ok(_) if self.follow => unreachable_since = None,
-                Ok(_) => break (Vec::new(), false, false),
+                Ok(Answer::Page(page)) => return self.take_page(page),
+                Ok(Answer::Gap(gap)) => return (self.gap(Some(gap)), Next::End),
+                Ok(_) if self.follow || over => unreachable_since = None,
+                Ok(_) => return (Vec::new(), Next::Stop),
                 Err(_) => {
                     unreachable_since.get_or_insert_with(Instant::now);
                     sleep(RETRY).await;
                 }
             }
-        };
-        let batch = Batch { origin: self.origin.clone(), entries, next: self.offset, last };
-        Progress::Read(self, batch, goes_on)
+        }
     }
 
     fn call(&self, over: bool) -> Call {
@@ -83,22 +104,27 @@ impl Lane {
         Call { run: self.origin.run(), over, request }
     }
 
-    /// The entries of `page`, whether they are the last, and whether the lane goes on.
-    fn turn(
-        &mut self,
-        Page { offset, records, remaining, last }: Page,
-    ) -> (Vec<Entry>, bool, bool) {
-        let skipped = offset.saturating_sub(self.offset);
-        let lost = (self.tail.take().is_none() && skipped > 0)
-            .then_some(Gap::Overwritten { bytes: skipped });
-        let mut entries = Vec::from_iter(lost.map(Entry::Gap));
-        self.offset = offset.saturating_add(records.len() as u64);
-        if decode(records, &mut entries).is_none() {
-            entries.push(Entry::Gap(Gap::Unreadable));
-            return (entries, true, false);
+    fn take_page(&mut self, page: Page) -> (Vec<Entry>, Next) {
+        let mut entries = Vec::new();
+        let skipped = page.offset.saturating_sub(self.offset);
+        if self.tail.take().is_none() && skipped > 0 {
+            entries.push(Entry::Gap(Gap::Overwritten { bytes: skipped }));
         }
-        let until = *self.until.get_or_insert(self.offset.saturating_add(remaining));
-        (entries, last, !last && (self.follow || self.over.is_cancelled() || self.offset < until))
+        self.offset = page.offset.saturating_add(page.records.len() as u64);
+        let is_valid = decode(page.records, &mut entries).is_some();
+        if page.last || !is_valid {
+            entries.extend(self.gap((!is_valid).then_some(Gap::Unreadable)));
+            return (entries, Next::End);
+        }
+        let until = *self.until.get_or_insert(self.offset.saturating_add(page.remaining));
+        let goes_on = self.follow || self.expected.borrow().over || self.offset < until;
+        (entries, if goes_on { Next::More } else { Next::Stop })
+    }
+
+    /// What is missing from here on, if anything is.
+    fn gap(&self, told: Option<Gap>) -> Vec<Entry> {
+        let lost_since = super::lost_since(&self.runtime, &self.origin.node);
+        Vec::from_iter(self.expected.borrow().gap(self.offset, told, lost_since).map(Entry::Gap))
     }
 
     /// Whether to give up on the node, which this server may have had no link to for a while.
@@ -106,9 +132,9 @@ impl Lane {
         let node = self.origin.node.as_str();
         let is_lost = || self.runtime.view(|state| state.node(node).is_none_or(|node| node.lost));
         // Agents dial every server, so by then another server is no more likely to reach it.
-        let patience =
-            if self.follow { 2 * self.runtime.config().node_timeout } else { GLANCE_PATIENCE };
-        let is_overdue = unreachable_since.is_some_and(|since| since.elapsed() > patience);
+        let timeout =
+            if self.follow { 2 * self.runtime.config().node_timeout } else { UNREACHABLE_TIMEOUT };
+        let is_overdue = unreachable_since.is_some_and(|since| since.elapsed() > timeout);
         (over || !self.follow) && (is_overdue || is_lost())
     }
 }

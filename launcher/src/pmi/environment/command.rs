@@ -3,6 +3,8 @@
 //! A wrapper that might choose another MPI, or settings for it, hides the program: what we set
 //! could then override a site's files that we never read.
 
+mod open_mpi;
+
 use std::{
     collections::BTreeMap,
     ffi::{OsStr, OsString},
@@ -13,6 +15,7 @@ use std::{
 
 use rustix::fs::{Access, access};
 
+pub(crate) use self::open_mpi::UsesOpenMpi;
 use crate::preload::locate;
 
 /// Programs that take options and then run a command, with the variables that they were given.

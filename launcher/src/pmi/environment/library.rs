@@ -129,7 +129,7 @@ fn in_loader_cache(name: &str) -> Option<PathBuf> {
 }
 
 /// The extension module through which a Python interpreter would load MPI, if it has just one.
-fn mpi4py_of(interpreter: &Path, command: &Command) -> Option<PathBuf> {
+pub(super) fn mpi4py_of(interpreter: &Path, command: &Command) -> Option<PathBuf> {
     let entries = |directory: PathBuf, prefix: &'static str| {
         let entries = fs::read_dir(directory).into_iter().flatten().flatten();
         let named =
@@ -149,6 +149,48 @@ fn mpi4py_of(interpreter: &Path, command: &Command) -> Option<PathBuf> {
         .filter_map(|path| fs::canonicalize(path).ok())
         .collect();
     modules.first().filter(|_| modules.len() == 1).cloned()
+}
+
+/// What a binary and its libraries are linked with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Linkage {
+    OpenMpi,
+    OtherMpi,
+    /// No MPI, as far as can be seen, but it may load or run code that has some.
+    RunsOtherCode,
+    Plain,
+}
+
+impl Linkage {
+    /// `None` if the file is no binary.
+    pub fn of(binary: &Path, command: &Command) -> Option<Self> {
+        const OPEN_MPI: [&str; 3] = ["libmpi.so.40", "libmpi_mpifh.", "libopen-pal."];
+        const OTHER_MPI: [&str; 2] = ["libmpi.so.12", "libmpich"];
+        let is_among = |name: &str, list: &[&str]| list.iter().any(|it| name.starts_with(it));
+
+        let mut linkage = if reaches_out(binary)? { Self::RunsOtherCode } else { Self::Plain };
+        let mut unread = Vec::from_iter(Object::read(binary));
+        let mut seen = BTreeSet::new();
+        while let Some(object) = unread.pop() {
+            if object.needed.iter().any(|name| is_among(name, &OPEN_MPI)) {
+                return Some(Self::OpenMpi);
+            }
+            if object.needed.iter().any(|name| is_among(name, &OTHER_MPI)) {
+                return Some(Self::OtherMpi);
+            }
+            for name in object.needed.iter().filter(|name| !is_among(name, &RUNTIME)) {
+                if !seen.insert(name.clone()) {
+                    continue;
+                }
+                let path = (seen.len() <= MAX_LIBRARIES).then(|| object.locate(name, command));
+                match path.flatten().and_then(|path| Object::read(&path)) {
+                    Some(library) => unread.push(library),
+                    None => linkage = Self::RunsOtherCode,
+                }
+            }
+        }
+        Some(linkage)
+    }
 }
 
 /// The parts of MPI that a program will load.
