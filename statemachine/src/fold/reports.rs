@@ -125,9 +125,11 @@ impl Fold<'_> {
     pub fn node_lost(&mut self, node: &NodeName) {
         let Some(share) = self.job.run.shares.get(node) else { return };
         let (live, step) = (share.live.clone(), self.job.run.step);
+        // What a rank left running may be the program itself, under a wrapper script that has died.
+        let is_vacant = live.is_empty() && !self.job.run.leftovers.contains(node);
         if step < Step::Launch {
             self.fail_on(node, Cause::NodeLost, live, String::new());
-        } else if self.job.spec.lease().is_none() || live.is_empty() {
+        } else if self.job.spec.lease().is_none() || is_vacant {
             self.abandon(node, Cause::NodeLost, "");
         } else if self.job.run.stop.is_none() {
             let stays = |rank: &Rank| self.job.rank_recovery(*rank).max_global == 0;

@@ -135,3 +135,16 @@ fn single_ranks_of_an_mpi_job_are_not_restarted() {
     assert_eq!(story.result(job), (JobState::Failed, Some(2)));
     assert!(story.job(job).run.failures[0].to_string().contains("--max-restarts"));
 }
+
+#[test]
+fn a_restart_waits_out_the_lease_of_a_lost_node_where_ranks_left_processes_running() {
+    let (mut story, job) = Story::running(json!({"recovery": {"max_restarts": 1}}));
+    let leftovers = Some(Leftovers::Running);
+    story.report(job, "a", Report { leftovers, ..exited("0-1", Exit::Code(1)) });
+    story.obey(job);
+    story.lose("a");
+    assert_eq!(story.job(job).attempt, Attempt(0));
+    let (run, since) = (story.run(job), story.since("a"));
+    story.tell(Fact::LeaseRanOut { run, node: "a".into(), since }).unwrap();
+    assert_eq!(story.job(job).attempt, Attempt(1));
+}
