@@ -43,6 +43,8 @@ pub enum Cause {
     Unplaceable { code: String },
     /// A child job failed with this status.
     ChildFailed { child: JobId, code: u8 },
+    /// Child jobs outlived the job's ranks for longer than its limit, and were cancelled.
+    ChildTimeout,
     /// Ranks that may restart one by one turned out to use MPI.
     MpiRankRestart,
     /// A process that the ranks wrote their output through had not finished after the grace.
@@ -59,7 +61,7 @@ impl Cause {
             // A status keeps only the low byte, which must not turn a failure into success.
             Self::Aborted { code } => (code as u8).max((code != 0).into()),
             Self::Unfinalized | Self::Deserted { .. } => 1,
-            Self::Timeout | Self::StartupTimeout { .. } => 124,
+            Self::Timeout | Self::StartupTimeout { .. } | Self::ChildTimeout => 124,
             Self::NodeLost | Self::FilterKilled | Self::OutputNotStored => 125,
             Self::Unplaceable { ref code } if code == "no-spare-node" => 125,
             Self::Unplaceable { .. } | Self::MpiRankRestart => 2,
@@ -72,6 +74,7 @@ impl Cause {
         match self {
             Self::Exit { exit } => exit.is_worth_retrying(),
             Self::Timeout
+            | Self::ChildTimeout
             | Self::Unplaceable { .. }
             | Self::MpiRankRestart
             | Self::FilterKilled => false,
@@ -116,6 +119,9 @@ impl fmt::Display for Failure {
                  after the grace; raise --grace, or have the rank wait for the filter"
             ),
             Cause::OutputNotStored => write!(f, "the output of {who} could not be stored"),
+            Cause::ChildTimeout => f.write_str(
+                "child jobs were still running at the --child-timeout, and were cancelled",
+            ),
             Cause::MpiRankRestart => write!(
                 f,
                 "{who} called MPI_Init, and MPI cannot survive the restart of a single rank; \

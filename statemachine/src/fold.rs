@@ -16,7 +16,7 @@ use std::{collections::BTreeSet, sync::Arc};
 pub(crate) use self::version::Version;
 use crate::{
     Cause, Change, Exit, Exited, Failure, GateName, GateState, Job, JobEvent, JobState, NodeName,
-    Rank, RankSet, Rejection, Signal, Step, Stop, Summary, Time,
+    Rank, RankSet, Rejection, Signal, Span, Step, Stop, Summary, Time,
     placement::{MAX_RANKS, NodeShare, Placement},
 };
 
@@ -132,10 +132,23 @@ impl<'a> Fold<'a> {
         if passed(self.job.hold_limit()) {
             self.cancel(None);
         }
-        if passed(self.job.child_limit()) {
-            self.emit(Change::ChildrenExpired);
-        }
+        self.expire_children();
         self.fail_rounds(true, |round| passed(round.deadline));
+    }
+
+    /// Cancels the children that have outlived the job's ranks for too long.
+    fn expire_children(&mut self) {
+        // Version 1 always had a limit, and passing it was no failure.
+        let is_version_1 = self.version < Version::V2;
+        let ending = &self.job.spec.ending;
+        let timeout = ending.child_timeout.or(is_version_1.then_some(Span::from_secs(60)));
+        let fails = !is_version_1 && !ending.children_separately;
+        if self.job.child_limit(timeout).is_some_and(|at| at <= self.now) {
+            self.emit(Change::ChildrenExpired);
+            if fails {
+                self.fail(Cause::ChildTimeout, RankSet::default(), "");
+            }
+        }
     }
 
     /// Records a failure of ranks anywhere.

@@ -279,7 +279,7 @@ impl Job {
             self.time_limit(),
             self.startup_limit().map(|(at, _)| at),
             self.hold_limit(),
-            self.child_limit(),
+            self.child_limit(self.spec.ending.child_timeout),
         ];
         gates.chain(own).flatten().min()
     }
@@ -308,9 +308,10 @@ impl Job {
         idle.then(|| mapped.max(self.run.child_ended) + timeout)
     }
 
-    pub(crate) fn child_limit(&self) -> Option<Time> {
+    pub(crate) fn child_limit(&self, timeout: Option<Span>) -> Option<Time> {
+        let timeout = timeout?;
         let terminated = self.run.gates.get(&GateName::Terminated)?.current()?.settled?;
         let waits = !self.live_children.is_empty() && !self.run.children_expired;
-        waits.then(|| terminated + self.spec.ending.child_timeout)
+        waits.then(|| terminated + timeout)
     }
 }

@@ -143,8 +143,8 @@ pub struct Ending {
     pub grace: Span,
     /// Let the other ranks finish after one fails.
     pub keep_going: bool,
-    /// How long child jobs may outlive this job's ranks.
-    pub child_timeout: Span,
+    /// How long child jobs may outlive this job's ranks; without it, for as long as they run.
+    pub child_timeout: Option<Span>,
     /// A failed child job does not fail this one.
     pub children_separately: bool,
 }
@@ -158,7 +158,7 @@ impl Default for Ending {
             signal: Signal::TERM,
             grace: Span::from_secs(10),
             keep_going: false,
-            child_timeout: Span::from_secs(60),
+            child_timeout: None,
             children_separately: false,
         }
     }

@@ -128,6 +128,16 @@ for _ in range(8): os.wait()";
 }
 
 #[test]
+fn a_child_job_has_its_parents_memory_limit() {
+    let site = Site::standalone();
+    let hog = "dd if=/dev/zero bs=64M count=1 | sleep 600";
+    let child = serde_json::json!({"parent": 1, "apps": [{"argv": ["sh", "-c", hog], "procs": 1}]});
+    site.write("child", child.to_string());
+    let submit = "curl -s --oauth2-bearer $FORTE_TOKEN --json @child $FORTE_ENDPOINTS/v1/jobs";
+    site.spread(1, "--memory-limit 32M", submit).finish().exits(137).says("child job 2 failed");
+}
+
+#[test]
 fn an_orphan_that_leads_its_own_group_or_session_counts_towards_its_ranks_memory() {
     everywhere(|site| {
         // The pause lets it be orphaned before it grows.

@@ -68,6 +68,7 @@ fn inherit(spec: &mut JobSpec, parent: &Job) {
     for (&limit, &value) in &parent.spec.limits {
         spec.limits.entry(limit).or_insert(value);
     }
+    spec.recovery.memory_limit = spec.recovery.memory_limit.or(parent.spec.recovery.memory_limit);
     // The parent's reader shows the child's output too.
     if spec.io == Io::default() {
         spec.io = Io { stdin: Stdin::None, ..parent.spec.io.clone() };

@@ -24,7 +24,17 @@ fn a_child_may_outlive_its_parents_ranks_for_a_while() {
     story.wait(1);
     story.obey(child);
     assert_eq!(story.result(child).0, JobState::Cancelled);
-    assert_eq!(story.result(parent), (JobState::Succeeded, Some(0)));
+    assert_eq!(story.result(parent), (JobState::Failed, Some(124)));
+}
+
+#[test]
+fn without_a_limit_a_parent_waits_for_its_child_however_long_it_takes() {
+    let (mut story, parent, child) = family(json!({}));
+    finish_parent(&mut story, parent);
+    story.wait(1_000_000);
+    story.tell(Fact::DeadlinePassed(parent)).unwrap();
+    story.report(child, "c", exited("0-1", Exit::SUCCESS));
+    assert_eq!([parent, child].map(|job| story.result(job)), [(JobState::Succeeded, Some(0)); 2]);
 }
 
 #[test]
@@ -62,4 +72,16 @@ fn a_hold_times_out_only_while_no_child_is_at_work() {
     assert_eq!(story.job(job).ended, None);
     story.wait(1);
     assert_eq!(story.result(job).0, JobState::Cancelled);
+}
+
+#[test]
+fn in_a_log_of_version_1_a_child_still_expires_after_a_minute_with_no_failure() {
+    let (mut story, parent, child) = family(json!({}));
+    story.state.set_version(1);
+    finish_parent(&mut story, parent);
+    story.wait(60);
+    story.tell(Fact::DeadlinePassed(parent)).unwrap();
+    story.obey(child);
+    assert_eq!(story.result(child).0, JobState::Cancelled);
+    assert_eq!(story.result(parent), (JobState::Succeeded, Some(0)));
 }
