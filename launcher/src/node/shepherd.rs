@@ -94,7 +94,7 @@ pub(super) fn serve(agent: UnixStream, litter: Litter) -> io::Result<()> {
     if let Some(run) = &mut shepherd.run {
         run.release(Instant::now());
     }
-    if shepherd.is_keeping || shepherd.run.is_some_and(|run| run.kept().is_some()) {
+    if shepherd.is_keeping || shepherd.run.is_some_and(|run| run.is_keeping()) {
         tree::sweep(|_| false);
     }
     Ok(())
@@ -242,9 +242,9 @@ impl Shepherd {
             run.take_news(now).try_for_each(|message| agent.queue(&message))?;
             if run.is_finished() {
                 run.capture.outlet.complete();
-                let kept = run.kept();
-                self.is_keeping = kept.is_some();
-                agent.queue(&kept.map_or(FromShepherd::Idle, FromShepherd::Keeping))?;
+                let message = run.last_message();
+                self.is_keeping = matches!(message, FromShepherd::Keeping(_));
+                agent.queue(&message)?;
                 self.run = None;
             }
         }

@@ -130,6 +130,9 @@ pub(super) enum FromShepherd {
     /// As `Idle`, but it keeps these processes of a standalone run, and so takes no other. They
     /// are killed when the agent hangs up, unless [`ToShepherd::Spare`] came first.
     Keeping(String),
+    /// As `Idle`, but a process could not be killed. The next run would be blamed for it, so this
+    /// shepherd is to be dismissed.
+    Unusable,
 }
 
 impl FromShepherd {

@@ -300,3 +300,19 @@ fn under_slurm_the_job_step_lasts_as_long_as_a_daemon() {
     let done = hosts.sh("login", "salloc --quiet --nodes 3 sh -e job").finish().ok();
     assert_eq!(done.stdout, "outpost\n");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_process_of_another_user_is_named_once_and_blamed_on_no_later_job() {
+    let site = Site::standalone();
+    // The cluster's user is unprivileged, and `switch` makes a process another such user's.
+    let script = "set -e; chmod 777 . tmp; cp $(command -v forte) .
+        install -o 65533 -m 4755 $(command -v setpriv) switch
+        forte() { setpriv --reuid 65534 --regid 65534 --clear-groups ./forte $@; }
+        forte cluster up lab --servers 1 --nodes 1 --slots 1 >/dev/null 2>&1
+        forte run --cluster lab --grace 0.1 sh leave; echo later >&2
+        forte run --cluster lab --grace 0.1 true; forte cluster down lab 2>/dev/null";
+    site.write("leave", LEAVE_DAEMON.replace("setsid", "./switch --reuid 65533"));
+    let done = site.shell(script).finish().ok().says("`sleep 601`");
+    assert!(done.stderr.ends_with("it runs on as another user\nlater\n"), "{done:?}");
+}

@@ -209,7 +209,7 @@ impl Worker {
                 self.flock.keep(id, processes);
                 self.unattended(run, true);
             }
-            Some(FromShepherd::Hello { .. }) | None => {
+            Some(FromShepherd::Hello { .. } | FromShepherd::Unusable) | None => {
                 self.flock.dismiss(id);
                 self.unattended(run, false);
             }

@@ -18,7 +18,7 @@ use forte_statemachine::{Exit, Leftovers as Reported, Rank, Signal};
 
 use self::removal::{Reason, Removal, Round, Scope, Survey};
 use super::{Run, State};
-use crate::node::{shepherd::inspect, tree};
+use crate::node::{shepherd::inspect, tree, wire::FromShepherd};
 
 /// From SIGTERM to SIGKILL, for a process that has had the grace or needs none. It is also how
 /// long a filter has to pass on a failed rank's last words.
@@ -243,12 +243,21 @@ impl Run {
         }
     }
 
-    /// Names the processes that outlive the released run, if there are any.
-    pub fn kept(&self) -> Option<String> {
-        (self.leftovers.phase == Phase::Kept && self.leftovers.has_children).then(|| {
-            let processes = Vec::from_iter(tree::descendants());
-            inspect::describe(&processes).unwrap_or_else(|| "processes that cannot be named".into())
-        })
+    /// Whether processes outlive the released run, and may outlive the job.
+    pub fn is_keeping(&self) -> bool {
+        self.leftovers.phase == Phase::Kept && self.leftovers.has_children
+    }
+
+    /// Tells the agent what is left of the released run.
+    pub fn last_message(&self) -> FromShepherd {
+        if self.is_keeping() {
+            let names = inspect::describe(&Vec::from_iter(tree::descendants()));
+            FromShepherd::Keeping(names.unwrap_or_else(|| "processes that cannot be named".into()))
+        } else if self.leftovers.has_children {
+            FromShepherd::Unusable
+        } else {
+            FromShepherd::Idle
+        }
     }
 
     fn kill_all(&mut self, reason: Reason, now: Instant) {
@@ -260,8 +269,9 @@ impl Run {
 
     /// Waits until the processes that were killed are gone, and catches any that they forked.
     fn sweep(&mut self, now: Instant) {
-        if std::mem::take(&mut self.leftovers.has_children) {
+        if self.leftovers.has_children {
             tree::sweep(|_| false);
+            self.leftovers.has_children = tree::reap(&self.signals, |_, _| {});
         }
         self.leftovers.phase = Phase::Empty;
         self.leftovers.removals.clear();
