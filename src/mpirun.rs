@@ -23,7 +23,11 @@ pub use self::{
     error::UsageError,
     options::{described, help, port_range, resource_count},
 };
-use crate::{context::Context, hosts::StartOptions, run::Timing};
+use crate::{
+    context::Context,
+    hosts::StartOptions,
+    run::{Timing, Verdict},
+};
 
 /// The name that the command was called by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +73,8 @@ pub struct ClientOptions {
     pub replicated: Option<PathBuf>,
     pub start: StartOptions,
     pub preload: Wanted,
+    /// Where to ask for the whole job's result, if this is one node's part of it.
+    pub verdict: Option<Verdict>,
     /// What was counted on this machine to size the job. Every node must have as many.
     pub counted_here: Option<(Counted, u32)>,
 }

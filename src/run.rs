@@ -15,6 +15,7 @@ mod replicated;
 mod standalone;
 mod submission;
 mod timing;
+mod verdict;
 
 use std::{ffi::OsString, process::ExitCode};
 
@@ -25,6 +26,7 @@ pub use self::{
     away::{AgentOrder, be_agent},
     preload::unpack,
     timing::Timing,
+    verdict::{Judge, Verdict},
 };
 use crate::{
     command::block_on,

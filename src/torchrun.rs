@@ -152,7 +152,10 @@ impl Torchrun {
         }
         let Seating { part, master_addr, master_port } =
             match (Seating::inherited()?, self.need_of_agreement()) {
-                (Some(seating), _) => seating,
+                (Some((seating, verdict)), _) => {
+                    invocation.client.verdict = Some(verdict);
+                    seating
+                }
                 (None, Some(option)) if context.cluster_dir().is_none() => {
                     return Err(TorchrunError::NeedsCluster(option).into());
                 }

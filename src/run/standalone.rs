@@ -81,7 +81,10 @@ pub fn run(invocation: &Invocation) -> Result<ExitCode> {
             status = async { checked?; super::see_through(&host, invocation, signals).await } => status,
             never = away.tell_of_losses() => match never {},
         };
-        let succeeded = matches!(status, Ok(ExitCode::SUCCESS));
+        let mut succeeded = matches!(status, Ok(ExitCode::SUCCESS));
+        if succeeded && let Some(verdict) = &invocation.client.verdict {
+            succeeded = verdict.whole_job_succeeds().await;
+        }
         let on_stop = if succeeded { OnStop::SpareLeftovers } else { OnStop::EndJobs };
         let stopping = join_all(agents.into_iter().map(|agent| agent.stop(on_stop)));
         let ((), remarks) = tokio::join!(away.stop(succeeded), stopping);

@@ -81,6 +81,7 @@ pub fn attend(
             quiet: invocation.client.quiet,
             fixed_port: port.filter(|&port| port != 0),
             reservation: None,
+            finished: None,
         };
         let signals = Signals::catch()?;
         let status = tokio::select! {
@@ -89,6 +90,7 @@ pub fn attend(
             status = relay.pass_on(signals) => Ok(status),
             status = node.take_part() => status,
         };
+        node.conclude(matches!(status, Ok(0))).await;
         let _ = timeout(FAREWELL, node.records.leave(id)).await;
         status.map(ExitCode::from)
     })

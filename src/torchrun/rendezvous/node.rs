@@ -25,6 +25,8 @@ pub struct Node<'a> {
     /// Without it, each round gets a free port.
     pub fixed_port: Option<u16>,
     pub reservation: Option<Reservation>,
+    /// The last round's workers, which have exited and wait for that round's result.
+    pub finished: Option<Workers<'a>>,
 }
 
 /// Since when too few nodes, and enough of them, have been there.
@@ -46,7 +48,7 @@ impl<'a> Node<'a> {
                 Some(exit) = OptionFuture::from(workers.as_mut().map(Workers::wait)) => match exit? {
                     Exit::Interrupted(status) => return Ok(status),
                     Exit::Finished { round, succeeded, status } => {
-                        (workers, own_status) = (None, status);
+                        (self.finished, own_status) = (workers.take(), status);
                         self.finish(round, succeeded).await?;
                     }
                 },
@@ -58,12 +60,27 @@ impl<'a> Node<'a> {
                 () = ring(alarm) => {}
             }
             self.check_terms()?;
+            let round = self.records.meeting.round.as_ref();
+            let may_succeed = |round: &Round| {
+                self.me.finished == Some((round.number, true))
+                    && matches!(round.end, None | Some(End::Succeeded))
+            };
+            if !round.is_some_and(may_succeed) {
+                self.conclude(false).await;
+            }
             if let Some(succeeded) = self.follow_round(&mut workers, watched).await? {
                 return Ok(if succeeded { 0 } else { own_status });
             }
             let running = self.records.meeting.current().filter(|round| round.end.is_none());
             watched = running.map(|round| round.number).or(watched);
             alarm = self.muster(&mut clocks, running.is_none() && workers.is_none()).await?;
+        }
+    }
+
+    /// Passes a round's result on to its workers' process, if that is waiting for it.
+    pub async fn conclude(&mut self, succeeded: bool) {
+        if let Some(workers) = self.finished.take() {
+            workers.conclude(succeeded).await;
         }
     }
 

@@ -15,6 +15,7 @@ use super::round::Round;
 use crate::{
     error::{Error, FAILURE, Result},
     follow::{Caught, Signals, stop_this_process},
+    run::{Judge, Verdict},
     torchrun::TorchrunError,
 };
 
@@ -27,22 +28,28 @@ pub struct Seating {
 }
 
 impl Seating {
-    /// Holds the process id of the command that attends the rendezvous, and the seating.
+    /// Holds the process id of the command that attends the rendezvous, the seating, and the
+    /// descriptor of a [`Verdict`].
     pub const VARIABLE: &str = "FORTE_TORCHRUN_SEATING";
 
     /// The seating that this process was started for, if any. It then dies with its parent.
-    pub fn inherited() -> Result<Option<Self>> {
+    pub fn inherited() -> Result<Option<(Self, Verdict)>> {
         let Ok(text) = std::env::var(Self::VARIABLE) else { return Ok(None) };
-        let (parent, seating): (u32, Self) =
+        let (parent, seating, descriptor): (u32, Self, i32) =
             serde_json::from_str(&text).map_err(TorchrunError::Record)?;
         set_parent_process_death_signal(Some(Signal::KILL)).map_err(Error::io("watch a parent"))?;
-        if parent == parent_id() { Ok(Some(seating)) } else { Err(TorchrunError::LeaseLost.into()) }
+        if parent != parent_id() {
+            return Err(TorchrunError::LeaseLost.into());
+        }
+        let verdict = Verdict::inherit(descriptor).map_err(Error::io("reach the parent"))?;
+        Ok(Some((seating, verdict)))
     }
 }
 
 /// The workers of one round. They are killed if this is dropped.
 pub struct Workers<'a> {
     child: Child,
+    judge: Judge,
     relay: &'a Relay,
     round: u64,
     told_to_stop: bool,
@@ -63,14 +70,16 @@ impl<'a> Workers<'a> {
             master_addr: round.master_addr.clone(),
             master_port: round.master_port,
         };
-        let seating = Json::of(&(std::process::id(), seating)).map_err(TorchrunError::Record)?;
+        let (judge, verdict) = Verdict::pair().map_err(Error::io("start the workers"))?;
+        let seating = Json::of(&(std::process::id(), seating, verdict.descriptor()))
+            .map_err(TorchrunError::Record)?;
         let mut args = std::env::args_os();
         let mut command = Command::new(forte_launcher::system::own_program());
         command.arg0(args.next().unwrap_or_default()).args(args);
         let child = command.env(Seating::VARIABLE, seating.as_str()).kill_on_drop(true).spawn();
         let child = child.map_err(Error::io("start the workers"))?;
         relay.child.set(child.id().and_then(|id| Pid::from_raw(id as i32)));
-        Ok(Self { child, relay, round: round.number, told_to_stop: false })
+        Ok(Self { child, judge, relay, round: round.number, told_to_stop: false })
     }
 
     /// Asks them to stop, once.
@@ -80,17 +89,29 @@ impl<'a> Workers<'a> {
         }
     }
 
-    /// Cancel-safe.
+    /// Waits until the workers have exited. After a success their process waits for
+    /// [`Self::conclude`]. Cancel-safe.
     pub async fn wait(&mut self) -> Result<Exit> {
-        let exit = self.child.wait().await.map_err(Error::io("wait for the workers"))?;
+        let (succeeded, code) = tokio::select! {
+            true = self.judge.part_succeeds() => (true, None),
+            exit = self.child.wait() => {
+                let exit = exit.map_err(Error::io("wait for the workers"))?;
+                (exit.success(), exit.code().or(exit.signal().map(|signal| 128 + signal)))
+            }
+        };
         self.relay.child.set(None);
         if let Some(status) = self.relay.interrupted.get() {
             return Ok(Exit::Interrupted(status));
         }
-        let code = exit.code().or(exit.signal().map(|signal| 128 + signal));
         let own = code.filter(|&code| code != 0 && !self.told_to_stop);
         let status = own.map_or(FAILURE, |code| code as u8);
-        Ok(Exit::Finished { round: self.round, succeeded: exit.success(), status })
+        Ok(Exit::Finished { round: self.round, succeeded, status })
+    }
+
+    /// Lets what the workers left running live on if the whole job `succeeded`, or has it killed.
+    pub async fn conclude(mut self, succeeded: bool) {
+        self.judge.announce(succeeded).await;
+        let _ = self.child.wait().await;
     }
 }
 

@@ -100,3 +100,33 @@ fn a_node_that_meets_nobody_or_has_other_terms_says_so() {
     wait_until("a node to join", || site.json("kv list torchrun/")["entries"][0].is_object());
     node("--nnodes 3").finish().exits(2).says("another --nnodes");
 }
+
+#[test]
+fn a_daemon_lives_on_only_if_the_workers_of_every_node_succeed() {
+    let site = Site::cluster(1, 1);
+    for ending in ["success", "failure", "kill"] {
+        let script = format!(
+            "[ $RANK = 0 ] && {{ setsid sleep 601 </dev/null >/dev/null 2>&1 & echo $! $$; exit; }}
+            until [ -e {ending} ]; do sleep 0.02; done; [ {ending} = success ]"
+        );
+        let [first, _second] = [0, 1].map(|rank| {
+            let options = format!("--rdzv-id {ending} --rdzv-conf join_timeout=60 --nnodes 2");
+            let place = format!("--node-rank {rank} --master-addr 127.0.0.1");
+            torchrun(&site, &format!("{options} {place}"), &script).start()
+        });
+        let daemon = first.wait_for_pids(1)[0];
+        wait_until("the first node to finish its part", || {
+            site.forte("kv list torchrun/").finish().ok().stdout.contains(",true]")
+        });
+        assert!(is_alive(daemon));
+        if ending == "kill" {
+            first.signal(Signal::KILL);
+            wait_until("the daemon to go", || !is_alive(daemon));
+            continue;
+        }
+        site.write(ending, "");
+        let done = first.finish().exits((ending == "failure").into());
+        assert_eq!(is_alive(daemon), ending == "success");
+        assert_eq!(done.stderr.contains("`sleep 601`"), ending == "failure", "{done:?}");
+    }
+}
