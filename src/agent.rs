@@ -67,7 +67,7 @@ pub fn directory_of(node: &NodeName) -> String {
 impl AgentCommand {
     /// Works until SIGTERM or SIGINT. Its jobs go on, and the next agent here takes them over.
     pub fn execute(self) -> Result<ExitCode> {
-        let nursery = Nursery::fork().map_err(Error::io("fork"))?;
+        let nursery = Nursery::fork().map_err(Error::io("run jobs here"))?;
         let output_share = self.output_share;
         let is_set_up =
             self.name.is_none() && self.slots.is_none() && self.dir.join(SETTINGS_FILE).exists();

@@ -53,7 +53,7 @@ pub enum Error {
     Torchrun(#[from] crate::torchrun::TorchrunError),
     #[error(transparent)]
     Agent(#[from] forte_launcher::node::Error),
-    #[error(transparent)]
+    #[error("{0}{hint}", hint = hint_for_server(.0))]
     Open(#[from] forte_registry::OpenError),
     #[error(transparent)]
     Stopped(#[from] forte_registry::raft::Stop),
@@ -95,6 +95,13 @@ pub enum Error {
     Output(io::Error),
     #[error("cannot {action}: {source}{}", limit_hint(source))]
     Io { action: String, source: io::Error },
+}
+
+fn hint_for_server(error: &forte_registry::OpenError) -> String {
+    match error {
+        forte_registry::OpenError::Load(cause) => limit_hint(cause),
+        _ => String::new(),
+    }
 }
 
 /// A standalone job's errors read as a cluster's do.

@@ -108,6 +108,7 @@ const PROBES: &[Probe] = &[
     Probe("socket(AF_INET)", libc::SYS_socket, ALL, &[libc::AF_INET, libc::SOCK_STREAM, BAD]),
     Probe("socket(AF_UNIX)", libc::SYS_socket, &[], &[libc::AF_UNIX, libc::SOCK_STREAM, BAD]),
     Probe("socketpair(AF_UNIX)", libc::SYS_socketpair, ALL, &[libc::AF_UNIX, BAD]),
+    Probe("statfs", libc::SYS_statfs, &[], &[]),
     Probe("uname", libc::SYS_uname, ALL, &[]),
     Probe("unlinkat", libc::SYS_unlinkat, &[Job], &[BAD]),
     Probe("wait4", libc::SYS_wait4, &[Job], &[NOBODY, 0, libc::WNOHANG]),

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use forte_launcher::system::refused;
 use forte_statemachine::{InputText, JobSpec, Stdin};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
@@ -101,7 +102,8 @@ fn copy_pipe(wait: Duration) -> io::Result<Found> {
     let length = ioctl_fionread(stdin())? as usize;
     let (mut copy, writer) = io::pipe()?;
     let _ = fcntl_setpipe_size(&writer, InputText::MAX_BYTES);
-    let copied = tee(stdin(), &writer, InputText::MAX_BYTES, SpliceFlags::NONBLOCK)?;
+    let copied = tee(stdin(), &writer, InputText::MAX_BYTES, SpliceFlags::NONBLOCK)
+        .map_err(refused("tee"))?;
     drop(writer);
     let mut bytes = Vec::new();
     copy.read_to_end(&mut bytes)?;

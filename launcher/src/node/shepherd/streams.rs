@@ -9,8 +9,9 @@ use std::{
 
 use forte_statemachine::{AutoPty, Exit, JobSpec, Rank};
 use rustix::{
+    fs::{Mode, open},
     pipe::{PipeFlags, pipe_with},
-    pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt},
+    pty::{OpenptFlags, openpt, ptsname, unlockpt},
     termios::{OptionalActions, OutputModes, Winsize, tcgetattr, tcsetattr, tcsetwinsize},
 };
 
@@ -128,7 +129,8 @@ fn pseudo_terminal() -> rustix::io::Result<(OwnedFd, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ours = openpt(flags)?;
     unlockpt(&ours)?;
-    let theirs = ioctl_tiocgptpeer(&ours, flags)?;
+    // By name, since gVisor has no TIOCGPTPEER.
+    let theirs = open(ptsname(&ours, Vec::new())?, flags.into(), Mode::empty())?;
     let mut modes = tcgetattr(&theirs)?;
     modes.output_modes.remove(OutputModes::OPOST);
     tcsetattr(&theirs, OptionalActions::Now, &modes)?;
