@@ -23,6 +23,17 @@ pub fn favour_throughput() {
     ALLOCATOR.serving.store(true, Relaxed);
 }
 
+/// Has the C library keep freed buffers for reuse. Output passes through buffers of up to a
+/// megabyte, and giving each back to the kernel would cost a page fault for every 4 KiB.
+pub fn keep_freed_buffers() {
+    // SAFETY: these only set two of the allocator's thresholds.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
+    }
+}
+
 impl Allocator {
     fn current(&self) -> &'static dyn GlobalAlloc {
         if self.serving.load(Relaxed) { &MiMalloc } else { &System }

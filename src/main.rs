@@ -31,5 +31,6 @@ mod torchrun;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    allocator::keep_freed_buffers();
     machine::run_within_limits(|| command::main(std::env::args_os().collect()))
 }

@@ -36,6 +36,7 @@ const COMPARISONS: &[(&str, Comparison)] = &[
     ("mpich-5", |bench| mpi::MPICH_5.start_up(bench)),
     ("mpi-running", mpi::running_speed),
     ("output", output::compare),
+    ("stored-output", output::stored),
     ("footprint", output::footprint),
     ("ssh-cold", ssh::cold),
     ("ssh-warm", ssh::warm),

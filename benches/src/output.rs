@@ -4,9 +4,12 @@ use std::{
     fs::{self, File},
     io::{BufRead, BufReader},
     process::{Command, Stdio},
+    time::Instant,
 };
 
-use crate::harness::{Bench, Result, heading, hydra, open_mpi, proc_field, row, status};
+use crate::harness::{
+    Bench, Result, heading, hydra, milliseconds, open_mpi, proc_field, row, status,
+};
 
 const RANKS: usize = 8;
 const LINE_BYTES: usize = 200;
@@ -33,6 +36,37 @@ pub fn compare(bench: &Bench) -> Result<()> {
         Ok((RANKS * LINES - whole).to_string())
     };
     row(["Lines torn".into(), torn(forte(""))?, torn(hydra(&job))?]);
+    Ok(())
+}
+
+/// A detached job's output, written to a cluster's disk and read back. It needs 20 GB free.
+pub fn stored(bench: &Bench) -> Result<()> {
+    let columns = ["Output", "Storing", "`forte logs`", "Agent's peak memory", "Shepherd's"];
+    heading("A detached job's output", &columns);
+    for gigabytes in [1, 10] {
+        let cluster = bench.cluster("--nodes 1")?;
+        let timed = |command: &mut Command| -> Result<String> {
+            let start = Instant::now();
+            let ended = command.status()?;
+            if ended.success() {
+                Ok(milliseconds(start.elapsed()))
+            } else {
+                Err(ended.to_string().into())
+            }
+        };
+        let script =
+            format!("echo $PPID > shepherd; yes $(printf %0199d 0) | head -c {gigabytes}GB");
+        let mut submit = cluster.forte("run --detach -n 1 sh -c");
+        bench.time(submit.arg(script).current_dir(cluster.dir()))?;
+        let storing = timed(&mut cluster.forte("wait 1"))?;
+        let reading = timed(&mut cluster.forte("logs 1"))?;
+
+        let shepherd = fs::read_to_string(cluster.dir().join("shepherd"))?.trim().parse()?;
+        let fork_server = status(shepherd, "PPid:")? as u32;
+        let agent = status(fork_server, "PPid:")? as u32;
+        let peak = |pid| Result::Ok(format!("{} MiB", status(pid, "VmHWM:")? >> 10));
+        row([format!("{gigabytes} GB"), storing, reading, peak(agent)?, peak(shepherd)?]);
+    }
     Ok(())
 }
 

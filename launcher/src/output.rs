@@ -12,14 +12,18 @@ mod reader;
 pub(crate) mod record;
 pub(crate) mod spool_file;
 
-use std::time::Duration;
+use std::{
+    io,
+    os::fd::{BorrowedFd, IntoRawFd},
+    time::Duration,
+};
 
 pub use self::{
     cursor::{Cursor, InvalidCursor},
     format::{Format, JsonText, Style},
     input::{INPUT_PIECE_BYTES, write_input},
     missing::{MissingOutput, missing},
-    printer::{PrintError, Printer},
+    printer::{Destination, PrintError, Printer},
     reader::{Query, RemoteReader, keep_hold, read, relay},
     record::{Batch, Entry, Gap, Origin, Page, Stream, Text},
 };
@@ -33,3 +37,12 @@ pub const HOLD_WINDOW_BYTES: u64 = MEMORY_BYTES - 2 * record::PAGE_BYTES as u64;
 
 /// How long to wait before asking an unreachable node again.
 const RETRY: Duration = Duration::from_millis(50);
+
+/// Finds out whether earlier writes to `file` have failed after all. NFS reports a full disk or
+/// quota only when a descriptor is closed, and dropping one ignores the result.
+#[allow(unsafe_code)]
+pub(crate) fn check_writes(file: BorrowedFd<'_>) -> io::Result<()> {
+    let copy = file.try_clone_to_owned()?.into_raw_fd();
+    // SAFETY: the copy has no other owner, and is closed once.
+    if unsafe { libc::close(copy) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}

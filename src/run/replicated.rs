@@ -7,7 +7,7 @@ use forte_statemachine::JobId;
 use crate::{
     cluster::{self, Cluster, Up},
     context::Context,
-    error::{Result, say},
+    error::{OWN_FAILURE, Result, say},
     follow::Signals,
     mpirun::Invocation,
 };
@@ -42,7 +42,10 @@ pub async fn run(dir: &Path, invocation: &Invocation) -> Result<ExitCode> {
         }
     };
     if status.is_err() || !invocation.client.detach {
-        cluster::collected(Some(dir), true).await;
+        // The cluster's files hold the only copy of whatever output has not been shown.
+        let has_shown_all = invocation.client.output_ranks.is_none()
+            && !matches!(status, Ok(status) if status == OWN_FAILURE.into());
+        cluster::collected(Some(dir), has_shown_all).await;
     }
     status
 }

@@ -7,12 +7,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io::{self, BufWriter, Write},
-    os::fd::BorrowedFd,
+    os::fd::{AsFd, BorrowedFd},
 };
 
 use bytes::Bytes;
 use forte_statemachine::Rank;
-use futures_util::{Stream as Batches, StreamExt, future::OptionFuture};
+use futures_util::{Stream as Batches, StreamExt};
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::Errno,
@@ -20,7 +20,7 @@ use rustix::{
 use serde::Serialize;
 
 use super::{
-    Batch, Entry, Format, Gap, JsonText, MissingOutput, Origin, Stream, Style, Text,
+    Batch, Entry, Format, Gap, JsonText, MissingOutput, Origin, Stream, Style, Text, check_writes,
     format::{xml_gap, xml_text},
 };
 
@@ -63,8 +63,13 @@ pub struct Printer {
     incomplete: bool,
 }
 
+/// A file, pipe or terminal to print to.
+pub trait Destination: Write + AsFd + Send + 'static {}
+
+impl<T: Write + AsFd + Send + 'static> Destination for T {}
+
 struct Sink {
-    writer: BufWriter<Box<dyn Write + Send>>,
+    writer: BufWriter<Box<dyn Destination>>,
     /// Whose prefixed line is unfinished.
     open: Option<Author>,
     /// The last text without a prefix was a rank's, and did not end its line.
@@ -78,12 +83,8 @@ impl Printer {
     }
 
     /// Prints to any pair of writers.
-    pub fn new(
-        format: Format,
-        stdout: impl Write + Send + 'static,
-        stderr: impl Write + Send + 'static,
-    ) -> Self {
-        let writers: [Box<dyn Write + Send>; 2] = [Box::new(stdout), Box::new(stderr)];
+    pub fn new(format: Format, stdout: impl Destination, stderr: impl Destination) -> Self {
+        let writers: [Box<dyn Destination>; 2] = [Box::new(stdout), Box::new(stderr)];
         let sink = |writer| Sink {
             writer: BufWriter::with_capacity(GATHER_BYTES, writer),
             open: None,
@@ -123,7 +124,12 @@ impl Printer {
         let unfinished = self.format.style == Style::Xml
             || !self.waiting.is_empty()
             || self.sinks.iter().any(|sink| sink.open.is_some());
-        OptionFuture::from(unfinished.then(|| self.off_thread(Self::finish))).await.transpose()?;
+        if unfinished {
+            self = self.off_thread(Self::finish).await?;
+        }
+        for sink in self.sinks.iter().filter(|_| self.begun) {
+            check_writes(sink.writer.get_ref().as_fd())?;
+        }
         outcome
     }
 
@@ -289,6 +295,12 @@ fn lines(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
 /// A standard stream without the standard library's line buffer, which would copy and split
 /// every write. It also waits where another process has made the stream non-blocking.
 struct Unbuffered(BorrowedFd<'static>);
+
+impl AsFd for Unbuffered {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0
+    }
+}
 
 impl Write for Unbuffered {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {

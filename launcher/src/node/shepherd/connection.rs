@@ -15,13 +15,17 @@ use rustix::{
     buffer::spare_capacity,
     event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
-    net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg},
+    net::{
+        RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg,
+        sockopt::set_socket_send_buffer_size,
+    },
 };
 
 use crate::node::wire::{FromShepherd, ToShepherd};
 
 const LENGTH_BYTES: usize = size_of::<u32>();
 const READ_BYTES: usize = 64 << 10;
+const SEND_BUFFER_BYTES: usize = 512 << 10;
 
 /// The most pieces that go into one write.
 const PIECES: usize = 64;
@@ -31,11 +35,12 @@ pub(super) struct Connection {
     socket: UnixStream,
     incoming: Vec<u8>,
     outgoing: VecDeque<Bytes>,
+    is_enlarged: bool,
 }
 
 impl Connection {
     pub fn new(socket: UnixStream) -> Self {
-        Self { socket, incoming: Vec::new(), outgoing: VecDeque::new() }
+        Self { socket, incoming: Vec::new(), outgoing: VecDeque::new(), is_enlarged: false }
     }
 
     /// Whether the agent has yet to take what it was sent. News that can be merged then waits.
@@ -56,8 +61,19 @@ impl Connection {
         let length = frame.len() - LENGTH_BYTES + records.map_or(0, Bytes::len);
         frame[..LENGTH_BYTES].copy_from_slice(&(length as u32).to_be_bytes());
         self.outgoing.push_back(frame.into());
-        self.outgoing.extend(records.cloned());
+        if let Some(records) = records {
+            self.outgoing.push_back(records.clone());
+            self.enlarge();
+        }
         Ok(())
+    }
+
+    /// Lets the socket hold several pages of output, so that both sides wake up less often.
+    fn enlarge(&mut self) {
+        if !std::mem::replace(&mut self.is_enlarged, true) {
+            // With a smaller buffer, output is only slower.
+            let _ = set_socket_send_buffer_size(&self.socket, SEND_BUFFER_BYTES);
+        }
     }
 
     pub fn flush(&mut self) -> io::Result<()> {

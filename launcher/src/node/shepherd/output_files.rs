@@ -7,14 +7,14 @@
 use std::{
     fs::{self, File},
     io::{self, Write},
-    os::fd::IntoRawFd,
+    os::fd::AsFd,
     path::{Path, PathBuf},
 };
 
 use forte_statemachine::{JobId, Rank};
 use uuid::Uuid;
 
-use crate::output::Stream;
+use crate::output::{Stream, check_writes};
 
 const MARKER_PREFIX: &str = ".run-";
 
@@ -83,14 +83,8 @@ impl OutputFile {
         self.file.write_all(bytes).map_err(|cause| WriteError { path: self.path.clone(), cause })
     }
 
-    /// NFS reports a full disk or quota only here, and dropping a file would ignore that.
-    #[allow(unsafe_code)]
     pub fn close(self) -> Result<(), WriteError> {
-        // SAFETY: the file gives up its descriptor, which is closed once.
-        match unsafe { libc::close(self.file.into_raw_fd()) } {
-            0 => Ok(()),
-            _ => Err(WriteError { path: self.path, cause: io::Error::last_os_error() }),
-        }
+        check_writes(self.file.as_fd()).map_err(|cause| WriteError { path: self.path, cause })
     }
 }
 
