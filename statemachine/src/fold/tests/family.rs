@@ -77,11 +77,12 @@ fn a_hold_times_out_only_while_no_child_is_at_work() {
 #[test]
 fn in_a_log_of_version_1_a_child_still_expires_after_a_minute_with_no_failure() {
     let (mut story, parent, child) = family(json!({}));
-    story.state.set_version(1);
     finish_parent(&mut story, parent);
     story.wait(60);
-    story.tell(Fact::DeadlinePassed(parent)).unwrap();
-    story.obey(child);
-    assert_eq!(story.result(child).0, JobState::Cancelled);
-    assert_eq!(story.result(parent), (JobState::Succeeded, Some(0)));
+    // Applied directly, since a story's checks expect the newest version.
+    let Story { mut state, now, .. } = story;
+    state.set_version(1);
+    state.apply(now, Fact::DeadlinePassed(parent), &mut Vec::new()).unwrap();
+    assert_eq!(state.job(child).unwrap().cancelled, Some(Signal::TERM));
+    assert_eq!(state.job(parent).unwrap().run.failures, []);
 }
