@@ -205,7 +205,7 @@ fn limit(resource: Resource, flag: &str) -> (State, String) {
 }
 
 fn directory(path: &Path, if_unusable: State) -> (State, String) {
-    let usable = tempfile::tempfile_in(path).map(rustix::fs::fstatvfs);
+    let usable = tempfile::NamedTempFile::new_in(path).map(rustix::fs::fstatvfs);
     let free_mib = |space: StatVfs| space.f_bavail.saturating_mul(space.f_frsize) >> 20;
     let path = path.display();
     match usable.map(|space| space.map(free_mib)) {

@@ -140,7 +140,9 @@ impl Home {
 
     /// Checks that servers and agents could take every kind of lock that they use here.
     pub fn check_locks(&self) -> Result<()> {
-        let file = tempfile::tempfile_in(&self.0).map_err(self.failed_to("write in", ""))?;
+        // With a name, since many file systems and sandboxes refuse O_TMPFILE.
+        let file =
+            tempfile::NamedTempFile::new_in(&self.0).map_err(self.failed_to("write in", ""))?;
         let operations = [FlockOperation::NonBlockingLockExclusive, FlockOperation::LockExclusive];
         let tested = fcntl_getlk(&file, &FlockType::WriteLock.into());
         let locked =

@@ -42,7 +42,7 @@ pub fn run(invocation: &Invocation) -> Result<ExitCode> {
     let mut nodes = Vec::new();
     for declared in here {
         // Forked first, while this process is small and has one thread.
-        let nursery = Nursery::fork().map_err(Error::io("fork"))?;
+        let nursery = Nursery::fork().map_err(Error::io("run jobs here"))?;
         let machine =
             resources::this_machine(declared.host.name.clone(), invocation.needs_hardware);
         nodes.push((declared.describe(machine), nursery));

@@ -80,7 +80,7 @@ impl Confined {
     }
 
     fn mpi_job(&self, mpi: Mpi) -> Outcome {
-        let mut command = self.forte("mpirun -n 2 --oversubscribe");
+        let mut command = self.forte("mpirun -n 2 --oversubscribe --timeout 30");
         self.job(command.arg(mpi.check()).envs(ON_LOOPBACK), "ok size=2")
     }
 

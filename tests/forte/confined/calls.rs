@@ -235,6 +235,8 @@ mod slow {
     use super::*;
 
     /// Tries every call with both errors, and fails at the end with all that did not pass.
+    ///
+    /// `TEST_CALLS` may name some of them, with spaces between.
     fn for_each_refusal(check: fn(&str, &str, i32)) {
         let only = std::env::var("TEST_CALLS").ok();
         let wanted = |call| only.as_ref().is_none_or(|only| only.split(' ').any(|it| it == call));
