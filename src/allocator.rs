@@ -10,6 +10,7 @@ use std::{
 };
 
 use mimalloc::MiMalloc;
+use rustix::process::{Resource, getrlimit};
 
 struct Allocator {
     serving: AtomicBool,
@@ -18,9 +19,21 @@ struct Allocator {
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator { serving: AtomicBool::new(false) };
 
-/// Takes all further memory from mimalloc. Call it before starting a thread.
+/// mimalloc reserves addresses a gigabyte at a time, and glibc 64 MiB for each thread. Under a
+/// lower `ulimit -v` than this, they could leave none for a thread's stack.
+const AMPLE_ADDRESS_SPACE: u64 = 16 << 30;
+
+/// Takes all further memory from mimalloc, if there is room. Call it before starting a thread.
 pub fn favour_throughput() {
-    ALLOCATOR.serving.store(true, Relaxed);
+    if getrlimit(Resource::As).current.is_none_or(|bytes| bytes >= AMPLE_ADDRESS_SPACE) {
+        ALLOCATOR.serving.store(true, Relaxed);
+    } else {
+        // SAFETY: this only sets a number in the C library's allocator.
+        #[cfg(target_env = "gnu")]
+        unsafe {
+            libc::mallopt(libc::M_ARENA_MAX, 1)
+        };
+    }
 }
 
 /// Has the C library keep freed buffers for reuse. Output passes through buffers of up to a

@@ -51,11 +51,11 @@ pub enum Error {
     Usage(#[from] crate::mpirun::UsageError),
     #[error(transparent)]
     Torchrun(#[from] crate::torchrun::TorchrunError),
-    #[error(transparent)]
+    #[error("{0}{hint}", hint = hint_from_text(.0))]
     Agent(#[from] forte_launcher::node::Error),
-    #[error("{0}{hint}", hint = hint_for_server(.0))]
+    #[error("{0}{hint}", hint = hint_from_text(.0))]
     Open(#[from] forte_registry::OpenError),
-    #[error(transparent)]
+    #[error("{0}{hint}", hint = hint_from_text(.0))]
     Stopped(#[from] forte_registry::raft::Stop),
     #[error(transparent)]
     Cluster(#[from] ClusterError),
@@ -97,11 +97,12 @@ pub enum Error {
     Io { action: String, source: io::Error },
 }
 
-fn hint_for_server(error: &forte_registry::OpenError) -> String {
-    match error {
-        forte_registry::OpenError::Load(cause) => limit_hint(cause),
-        _ => String::new(),
-    }
+/// The limits that may be behind a server's or an agent's own error, however deep its cause lies.
+fn hint_from_text(error: &impl Display) -> String {
+    let text = error.to_string();
+    let number = text.rsplit_once("(os error ").and_then(|(_, rest)| rest.split_once(')'));
+    let cause = number.and_then(|(it, _)| it.parse().ok()).map(io::Error::from_raw_os_error);
+    cause.as_ref().map(limit_hint).unwrap_or_default()
 }
 
 /// A standalone job's errors read as a cluster's do.

@@ -16,6 +16,10 @@ const STACK_BYTES: u64 = 2 << 20;
 /// A file of the log has 16 MiB, and its last entry may be as large again.
 const CLUSTER_FILE_BYTES: u64 = 32 << 20;
 
+/// With less, a server might start and then die at its first job, while its clients wait for it.
+const CLUSTER_MEMORY_BYTES: u64 = 256 << 20;
+const CLUSTER_THREADS: u64 = 32;
+
 /// A limit or a filter leaves Forte no way to work.
 #[derive(Debug, thiserror::Error)]
 pub enum MachineError {
@@ -34,6 +38,8 @@ pub fn require(role: Role) -> Result<()> {
     raise(Resource::Nofile, descriptors, 1)?;
     if role == Role::Cluster {
         raise(Resource::Fsize, CLUSTER_FILE_BYTES, 1024)?;
+        raise(Resource::As, CLUSTER_MEMORY_BYTES, 1024)?;
+        raise(Resource::Nproc, CLUSTER_THREADS, 1)?;
     }
     Ok(())
 }

@@ -58,12 +58,12 @@ fn too_little_address_space_is_named() {
         confined.forte("run --version").finish().status == 0
     };
     let least = (1..).map(|mib| mib << 11).find(loads).unwrap();
-    let values = [0, 512, 1024, 2048, 4096, 8192, 1 << 20].map(|more| least + more);
+    let values = [0, 512, 1024, 2048, 4096, 8192, 1 << 18, 1 << 20].map(|more| least + more);
     for value in values {
         let confined = Confined::behind(&with_limit(&format!("-v {value}")));
         let works = works_or_names(confined.plain_job(), "-v");
-        assert!(works || value < 1 << 20);
-        works_or_names(confined.cluster_life(), "-v");
+        assert!(works || value < 1 << 18);
+        assert_eq!(works_or_names(confined.cluster_life(), "-v"), value > 1 << 18);
     }
 }
 
@@ -71,9 +71,6 @@ fn too_little_address_space_is_named() {
 #[ignore = "needs root, to be another user"]
 fn too_few_processes_are_named() {
     climb("-u", &[1, 2, 3, 4, 5, 16], |limit| Confined::as_user(1, "", limit));
-    for (user, value) in (2..).zip([1, 3, 5, 7, 9]) {
-        eprintln!("a cluster under ulimit -u {value}");
-        let confined = Confined::as_user(user, "", &with_limit(&format!("-u {value}")));
-        assert_names(confined.cluster_life(), "ulimit -u");
-    }
+    assert_names(Confined::as_user(2, "", &with_limit("-u 9")).cluster_life(), "ulimit -u");
+    Confined::as_user(3, "", &with_limit("-u 32")).cluster_life().unwrap();
 }
