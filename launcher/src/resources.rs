@@ -20,7 +20,7 @@ use forte_statemachine::{
 
 pub use self::{
     allocation::Allocation,
-    devices::{device_environment, users_gpus},
+    devices::{check_devices, device_environment, users_gpus},
     files::{
         ResourceError, default_hostfile, read_fault_groups, read_hostfile, read_rankfile, read_text,
     },

@@ -8,7 +8,7 @@ use std::{
 
 use forte_launcher::resources;
 use forte_statemachine::{
-    App, AutoPty, Env, JobSpec, Rank, Stdin,
+    App, AutoPty, JobSpec, Rank, Stdin,
     placement::{DeclaredNode, GPU, MapBy, Policy},
 };
 
@@ -157,24 +157,21 @@ impl Draft {
         let mut nodes = hosts::resolve(&mut self, on_cluster)?;
 
         let Self { mut spec, mut client, programs, inherited, .. } = self;
-        let passed_on = |only: Option<&BTreeSet<OsString>>| {
-            let mut passed = inherited.clone();
-            passed.retain(|name, _| only.is_none_or(|names| names.contains(name)));
-            passed
-        };
-        // The environment is stored once, unless a program takes its own part of it.
-        let shared = programs.iter().all(|program| program.inherit_only.is_none());
-        let common = if shared { passed_on(self.inherit_only.as_ref()) } else { Variables::new() };
-        spec.env = Some(Env::from_iter(common));
+        let lists: Vec<_> = programs
+            .iter()
+            .map(|it| it.inherit_only.clone().or(self.inherit_only.clone()))
+            .collect();
+        let is_passed_on =
+            |name| lists.iter().any(|it| it.as_ref().is_none_or(|it| it.contains(name)));
+        spec.env = Some(inherited.iter().filter(|(name, _)| is_passed_on(*name)).collect());
         let users = resources::user_variables(&inherited);
         spec.user_variables = users.map(|names| names.into_iter().map(Into::into).collect());
         spec.limits = resources::soft_limits();
         let cwd = std::env::current_dir().map_err(UsageError::NoDirectory)?;
         spec.plan.policy = programs.first().map(|first| first.policy.clone()).unwrap_or_default();
-        for Program { mut app, variables, inherit_only, policy, .. } in programs {
-            let only = inherit_only.as_ref().or(self.inherit_only.as_ref());
-            let mut own = if shared { Variables::new() } else { passed_on(only) };
-            own.extend(self.variables.clone().into_iter().chain(variables));
+        for (Program { mut app, variables, policy, .. }, only) in programs.into_iter().zip(lists) {
+            app.env_only = only.map(|names| names.into_iter().map(Into::into).collect());
+            let own = Variables::from_iter(self.variables.clone().into_iter().chain(variables));
             app.env = (!own.is_empty()).then(|| own.into_iter().collect());
             app.cwd = app.cwd.map(|dir| cwd.join(&*dir).into());
             app.plan.policy = (policy != spec.plan.policy).then(|| policy.into());
@@ -266,9 +263,15 @@ mod tests {
         let line = "--bind-to core -x A -env B 1 a : -x C=2 --bind-to none b : -envnone c";
         let spec = job(line, &[("A", "0"), ("D", "3")]).unwrap();
         let names = |app: &App| {
-            app.env.iter().flat_map(Env::iter).map(|set| set.0.display().to_string()).collect()
+            app.env
+                .iter()
+                .flat_map(|env| env.iter())
+                .map(|set| set.0.display().to_string())
+                .collect()
         };
-        assert_eq!(spec.apps.iter().map(names).collect::<Vec<String>>(), ["ABD", "ACD", "A"]);
+        assert_eq!(spec.apps.iter().map(names).collect::<Vec<String>>(), ["AB", "AC", "A"]);
+        let limited = spec.apps.iter().map(|app| app.env_only.as_ref().map(Vec::len));
+        assert_eq!(Vec::from_iter(limited), [None, None, Some(0)]);
         let bound = spec.apps.iter().map(|app| spec.plan.policy_of(&app.plan).bind_to.unwrap());
         let core = BindTo::Object(Level::Core);
         assert_eq!(bound.collect::<Vec<_>>(), [core, BindTo::None, core]);

@@ -40,8 +40,8 @@ pub use self::{
     report::{Abort, Exit, Exited, Leftovers, Report, RunId, Started},
     signal::{ParseSignalError, Signal},
     spec::{
-        App, AutoPty, Debugging, Ending, Env, InputText, Io, JobSpec, OsText, RankRecovery,
-        Recovery, SpecError, Stdin, Step, Torch, TorchPart,
+        App, AutoPty, Debugging, Ending, Env, InputText, Io, JobSpec, LimitKind, OsText,
+        RankRecovery, Recovery, SoftLimits, SpecError, Stdin, Step, Torch, TorchPart,
     },
     state::{Effect, State},
     time::{ParseSpanError, Span, Time},

@@ -49,8 +49,6 @@ pub use share::{NodeShare, Placement};
 pub use slot_list::SlotList;
 pub use topology::{Level, Topology};
 
-pub use crate::spec::{Limit, Limits};
-
 use std::rc::Rc;
 
 use self::{

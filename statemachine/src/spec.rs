@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 
 pub use self::{
     check::SpecError,
-    limits::{Limit, Limits},
+    limits::{LimitKind, SoftLimits},
     text::{Env, InputText, OsText},
     torch::{Torch, TorchPart},
 };
@@ -51,8 +51,8 @@ pub struct JobSpec {
     pub cwd_or_home: bool,
     /// The ranks' soft limits, within each node's hard ones; otherwise the agent's. `null` is none.
     #[serde(skip_serializing_if = "is_default")]
-    #[schema(value_type = BTreeMap<Limit, Option<u64>>)]
-    pub limits: Limits,
+    #[schema(value_type = BTreeMap<LimitKind, Option<u64>>)]
+    pub limits: SoftLimits,
     /// The ranks' umask, as a number; without it, the agent's.
     #[serde(skip_serializing_if = "is_default")]
     #[schema(maximum = 65535)]
@@ -113,6 +113,9 @@ pub struct App {
     /// Variables on top of the job's. They are never shown again.
     #[serde(skip_serializing_if = "is_default")]
     pub env: Option<Env>,
+    /// Of the job's variables, it gets only these.
+    #[serde(skip_serializing_if = "is_default")]
+    pub env_only: Option<Vec<OsText>>,
     /// Where its ranks start, in place of the job's directory.
     #[serde(skip_serializing_if = "is_default")]
     pub cwd: Option<OsText>,
@@ -341,7 +344,7 @@ impl JobSpec {
         public.env = None;
         public.user_variables = None;
         public.io.input = None;
-        public.apps.iter_mut().for_each(|app| app.env = None);
+        public.apps.iter_mut().for_each(|app| (app.env, app.env_only) = (None, None));
         public
     }
 }

@@ -79,6 +79,27 @@ pub(super) fn gpu_count() -> u32 {
     granted().map_or_else(installed, |granted| granted.len()) as u32
 }
 
+/// The GPUs that ranks may be given, if a list limits them.
+fn listed(sole_job: Option<&JobSpec>) -> Vec<String> {
+    sole_job.and_then(users_gpus).or_else(granted).unwrap_or_default()
+}
+
+/// Says so if `share` has more GPUs than this node's list. The others may be another job's.
+pub fn check_devices(share: &NodeShare, sole_job: Option<&JobSpec>) -> Result<(), String> {
+    let devices = (0..share.ranks.len()).flat_map(|local_rank| share.devices(local_rank));
+    let gpus = devices.filter(|(resource, _)| *resource == GPU);
+    let Some(last) = gpus.filter_map(|(_, gpus)| gpus.last()).max() else {
+        return Ok(());
+    };
+    match listed(sole_job).len() {
+        count if count == 0 || count > last as usize => Ok(()),
+        count => Err(format!(
+            "more GPUs are declared for this node than it may use: its environment lists only \
+             {count}; lower gpus=N, or leave it out"
+        )),
+    }
+}
+
 /// The variables that hand a rank its devices. It must be called on the rank's node.
 ///
 /// `sole_job` is the rank's job if the node runs no other. Its user may then choose the GPUs.
@@ -88,10 +109,7 @@ pub fn device_environment(
     sole_job: Option<&JobSpec>,
 ) -> Vec<(String, String)> {
     let variables = share.devices(local_rank).map(|(resource, devices)| match resource {
-        GPU => gpu_variables(
-            &devices,
-            &sole_job.and_then(users_gpus).or_else(granted).unwrap_or_default(),
-        ),
+        GPU => gpu_variables(&devices, &listed(sole_job)),
         _ => {
             let name = resource.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
             vec![(format!("FORTE_RESOURCE_{}", name.to_ascii_uppercase()), list(&devices, &[]))]

@@ -12,7 +12,7 @@ use std::{
     os::unix::ffi::OsStrExt,
 };
 
-use forte_statemachine::JobSpec;
+use forte_statemachine::{App, JobSpec};
 
 /// Variables by name.
 pub type Variables = BTreeMap<OsString, OsString>;
@@ -147,12 +147,15 @@ impl<'a> Step<'a> {
     }
 }
 
-/// The variables that a job's programs start from, on a node whose agent has those of `node`.
-pub(crate) fn for_job(spec: &JobSpec, node: &Variables) -> Variables {
+/// The variables that one of a job's programs starts from, on a node whose agent has those of `node`.
+pub(crate) fn for_app(spec: &JobSpec, app: &App, node: &Variables) -> Variables {
     let mut all: Variables = match &spec.env {
         Some(env) => env.iter().map(|(name, value)| (name.into(), value.into())).collect(),
         None => node.clone().into_iter().filter(|(name, _)| is_in(BASICS, name)).collect(),
     };
+    if let Some(only) = &app.env_only {
+        all = only.iter().filter_map(|name| all.remove_entry(&**name)).collect();
+    }
     let sent = node.get(OsStr::new(SENT_VARIABLES));
     let is_login = sent.is_some_and(|sent| sent.is_empty()) && spec.env.is_some();
     let step = sent.filter(|sent| !sent.is_empty()).map(|sent| Step::new(sent, node));
@@ -202,6 +205,10 @@ pub(super) mod tests {
             user_variables: users.map(|names| names.split_whitespace().map(Into::into).collect()),
             ..JobSpec::default()
         }
+    }
+
+    fn for_job(spec: &JobSpec, node: &Variables) -> Variables {
+        for_app(spec, &App::default(), node)
     }
 
     fn step(sent: &str, found: &str) -> Variables {

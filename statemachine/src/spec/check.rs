@@ -94,6 +94,7 @@ impl JobSpec {
             .flat_map(|app| app.argv.iter().chain(&app.cwd).chain(&app.prefix))
             .chain(&self.cwd)
             .chain(self.user_variables.iter().flatten())
+            .chain(self.apps.iter().flat_map(|app| app.env_only.iter().flatten()))
             .chain(&self.io.output_filename)
             .map(|text| &**text)
             .chain(self.torch_names().map(OsStr::new))

@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 /// Soft limits in the kernel's units. `None` is no limit.
-pub type Limits = BTreeMap<Limit, Option<u64>>;
+pub type SoftLimits = BTreeMap<LimitKind, Option<u64>>;
 
 /// One of Linux's resource limits, by the name that `prlimit` has for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[allow(missing_docs, reason = "getrlimit(2) describes each")]
-pub enum Limit {
+pub enum LimitKind {
     As,
     Core,
     Cpu,

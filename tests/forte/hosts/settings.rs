@@ -43,6 +43,9 @@ fn a_batch_jobs_list_of_gpus_stays_on_its_host_unless_the_user_set_it() {
         job.finish().ok().sorted_lines().join(" ")
     };
     assert_eq!(batch(run.clone()), "0:4,5 1:");
+    // One program's own list of variables must not make the other's variables the user's.
+    let beside = format!("{run} : -n 1 --oversubscribe -envnone /bin/sh -c 'echo 2:$PBS_JOBID'");
+    assert_eq!(batch(beside.replace("forte run", "forte run -n 2")), "0:4,5 1: 2:");
     assert_eq!(batch(format!("CUDA_VISIBLE_DEVICES=7 {run}")), "0:7 1:7");
 }
 
@@ -52,6 +55,13 @@ fn ranks_share_out_the_gpus_that_the_user_listed() {
     let mut run =
         site.across("-n 2 --oversubscribe --gpus-per-rank 1", "echo $CUDA_VISIBLE_DEVICES");
     assert_eq!(run.env("CUDA_VISIBLE_DEVICES", "1,2").finish().ok().sorted_lines(), ["1", "2"]);
+}
+
+#[test]
+fn gpus_that_are_declared_beyond_a_hosts_list_go_to_no_rank() {
+    let site = Mock::new(0, &login("CUDA_VISIBLE_DEVICES=1"));
+    site.write("hosts", "h1 slots=2 gpus=2\n");
+    site.across("-n 2 --gpus-per-rank 1", "true").finish().exits(2).says("lists only 1");
 }
 
 #[test]

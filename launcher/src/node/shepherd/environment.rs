@@ -29,7 +29,7 @@ pub(super) struct Environment(Variables);
 impl Environment {
     /// What the user asked for one program, joined with what the node has set.
     pub fn submitted(spec: &JobSpec, app: &App) -> Self {
-        let mut environment = Self(variables::for_job(spec, &NODE));
+        let mut environment = Self(variables::for_app(spec, app, &NODE));
         environment
             .0
             .retain(|name, _| !pmi::is_stale(name) && !OCCASIONAL.iter().any(|it| name == it));

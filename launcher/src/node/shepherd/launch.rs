@@ -9,7 +9,7 @@ use std::{
     rc::Rc,
 };
 
-use forte_statemachine::{App, CpuSet, Exit, Rank, Stdin};
+use forte_statemachine::{App, CpuSet, Exit, JobSpec, Rank, Stdin};
 use rustix::{
     net::{AddressFamily, SocketFlags, SocketType, socketpair},
     process::{Pid, Resource, getrlimit},
@@ -121,6 +121,11 @@ impl Launch<'_> {
         }
     }
 
+    /// The job, if this node is a standalone run's, and so has no other user.
+    fn sole_job(&self) -> Option<&JobSpec> {
+        self.start.home.is_none().then_some(&*self.start.assignment.spec)
+    }
+
     fn app_of(&self, rank: Rank) -> usize {
         self.start.assignment.world.app_of(rank) as usize
     }
@@ -128,8 +133,7 @@ impl Launch<'_> {
     fn environment_of(&self, rank: Rank, member: &Member, for_torch: &Environment) -> Environment {
         let mut environment = Environment::of_rank(rank, member.incarnation, &member.seat);
         let local = member.seat.ranks.position(rank).unwrap_or_default();
-        let sole_job = self.start.home.is_none().then_some(&*self.start.assignment.spec);
-        environment.extend(resources::device_environment(&member.seat, local, sole_job));
+        environment.extend(resources::device_environment(&member.seat, local, self.sole_job()));
         environment.extend(self.pmi.rank_environment(rank));
         let progress = self.watchdog.and_then(|watchdog| watchdog.progress_file(rank));
         environment.extend(progress.map(|file| ("FORTE_PROGRESS", file)));
@@ -154,6 +158,7 @@ impl Launch<'_> {
         let app = app.ok_or_else(|| io::Error::other("the job has no program for this rank"))?;
         let mut environment = Environment::submitted(spec, app);
         torch::check_gpus(spec, member.seat.ranks.len(), environment.all())
+            .and_then(|()| resources::check_devices(&member.seat, self.sole_job()))
             .map_err(|cause| Refusal(Exit::Refused, cause))?;
         let (directory, moved) = program::directory(spec, app)?;
         environment.enter(&directory);

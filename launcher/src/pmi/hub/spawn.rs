@@ -133,6 +133,7 @@ fn app(
         argv,
         procs: Some(procs),
         env: Some(inherited.chain(env).collect()),
+        env_only: spawner.and_then(|app| app.env_only.clone()),
         // Open MPI names the current directory unasked, and another node may lack that.
         cwd: cwd.filter(|cwd| Some(cwd) != parent.cwd.as_ref()),
         prefix: info.get("ompi_prefix").or(spawner.and_then(|app| app.prefix.as_ref())).cloned(),
