@@ -99,7 +99,7 @@ impl Doctor {
     }
 
     async fn checks(&self, context: &Context) -> Result<Vec<Check>> {
-        let cluster_dir = context.cluster_dir().map(PathBuf::from).filter(|dir| dir.is_dir());
+        let cluster_dir = context.cluster_dir().filter(|dir| dir.is_dir());
         let mut checks = vec![
             check("trial job", trial_job().await),
             check("clusters", cluster_support(&cluster_dir.unwrap_or_else(env::temp_dir))),
