@@ -110,8 +110,16 @@ fn a_daemon_outlives_a_standalone_job_that_succeeds_and_costs_it_no_wait() {
         daemons.extend(pids(&done));
     }
     let mut left = site.processes();
-    (left.sort_unstable(), daemons.sort_unstable());
+    left.sort_unstable();
+    daemons.sort_unstable();
     assert!(left == daemons && daemons.len() == 4, "{left:?} and {daemons:?}");
+}
+
+#[test]
+fn a_daemon_outlives_a_job_that_prints_nothing() {
+    let site = Site::standalone();
+    site.run("-n 1", &format!("{{ {LEAVE_DAEMON}; }} > pid")).finish().ok();
+    assert!(is_alive(site.read("pid").trim().parse().unwrap()));
 }
 
 #[test]

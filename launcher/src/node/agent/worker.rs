@@ -1,17 +1,20 @@
 //! The task that is an agent: it feeds events to the [`Core`] and carries out the effects.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     time::{Duration, Instant},
 };
 
 use forte_registry::net::Endpoint;
-use forte_statemachine::{Directive, Registration, RunId};
-use tokio::sync::{mpsc, oneshot, watch};
+use forte_statemachine::{Directive, Leftovers, Registration, RunId};
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::timeout,
+};
 
 use super::{
-    Config, OnStop,
+    Config, ENDING_PATIENCE, OnStop,
     calls::Parked,
     flock::{Flock, ShepherdId},
     ledger::Ledger,
@@ -20,7 +23,7 @@ use super::{
 };
 use crate::{
     node::{
-        Core, Effect, Error, LinkId, Nursery,
+        Core, Effect, Error, LinkId, Nursery, Order,
         room::Room,
         wire::{self, FromShepherd, Start, ToShepherd, uptime},
     },
@@ -52,6 +55,8 @@ pub(super) struct Worker {
     pub flock: Flock,
     pub links: BTreeMap<LinkId, Outbox<FromAgent>>,
     links_made: u64,
+    /// Standalone runs whose shepherds may be keeping processes, and have yet to say so.
+    may_keep: BTreeSet<RunId>,
     pub parked: BTreeMap<RunId, Vec<Parked>>,
     inbox: mpsc::Sender<Event>,
     /// The servers, as last heard.
@@ -83,6 +88,7 @@ impl Worker {
             flock: Flock::new(nursery, inbox.clone()),
             links: BTreeMap::new(),
             links_made: 0,
+            may_keep: BTreeSet::new(),
             parked: BTreeMap::new(),
             inbox,
             endpoints: watch::Sender::new(config.endpoints.clone()),
@@ -121,7 +127,10 @@ impl Worker {
                     self.core.tick(uptime());
                     timer.as_mut().reset(next_expiry.into());
                 }
-                on_stop = &mut stop => return self.close(on_stop.unwrap_or(OnStop::LeaveJobs)),
+                on_stop = &mut stop => {
+                    let _ = timeout(ENDING_PATIENCE, self.hear_what_is_kept(&mut inbox)).await;
+                    return self.close(on_stop.unwrap_or(OnStop::LeaveJobs));
+                }
             }
             self.carry_out_effects();
             let until_tick = self
@@ -134,6 +143,20 @@ impl Worker {
                 tick.filter(|tick| *tick + Duration::from_millis(2) < timer.deadline())
             {
                 timer.as_mut().reset(tick);
+            }
+        }
+    }
+
+    /// A job can end before its shepherds have said what they keep, which [`Self::close`] needs.
+    async fn hear_what_is_kept(&mut self, inbox: &mut mpsc::Receiver<Event>) {
+        for &run in &self.may_keep {
+            self.flock.send(run, ToShepherd::Order(Order::Release));
+        }
+        while !self.may_keep.is_empty()
+            && let Some(event) = inbox.recv().await
+        {
+            if let Event::Shepherd(id, message) = event {
+                self.hear_shepherd(id, message);
             }
         }
     }
@@ -184,7 +207,13 @@ impl Worker {
         let Some(run) = self.flock.run_of(id) else { return self.flock.dismiss(id) };
         match message {
             Some(FromShepherd::Hello { version: wire::VERSION, run: Some(its) }) if its == run => {}
-            Some(FromShepherd::Report(report)) => self.core.reported(run, report),
+            Some(FromShepherd::Report(report)) => {
+                let is_settled = report.leftovers.is_some_and(|it| it != Leftovers::Running);
+                if is_settled && self.config.state.is_none() {
+                    self.may_keep.insert(run);
+                }
+                self.core.reported(run, report);
+            }
             Some(FromShepherd::Exchange(message)) => self.core.exchanged(run, message),
             Some(FromShepherd::Output { end, new_files }) => {
                 self.spools.grew(run, end, &new_files);
@@ -209,7 +238,11 @@ impl Worker {
                 self.flock.keep(id, processes);
                 self.unattended(run, true);
             }
-            Some(FromShepherd::Hello { .. } | FromShepherd::Unusable) | None => {
+            Some(FromShepherd::Unusable) => {
+                self.flock.dismiss(id);
+                self.unattended(run, true);
+            }
+            Some(FromShepherd::Hello { .. }) | None => {
                 self.flock.dismiss(id);
                 self.unattended(run, false);
             }
@@ -218,6 +251,7 @@ impl Worker {
 
     /// A run's shepherd has `finished` it, or has died.
     fn unattended(&mut self, run: RunId, finished: bool) {
+        self.may_keep.remove(&run);
         self.core.unattended(run);
         self.spools.end(run, finished);
         self.wake(run);
