@@ -13,5 +13,5 @@ pub use self::{
     descriptors::open_descriptors,
     interfaces::ipv4_interfaces,
     limits::{limit_hint, limit_text},
-    procfs::{OWN_PROGRAM, ProcessTable, boot_id, own_program, own_program_path},
+    procfs::{OWN_PROGRAM, ProcessTable, boot_id, own_program, own_program_path, parent_of},
 };

@@ -7,7 +7,7 @@ use forte_launcher::{
     node::Input,
     output::{Batch, Query},
 };
-use forte_statemachine::{Command, JobId, JobSpec};
+use forte_statemachine::{Command, JobId, JobSpec, RunId};
 use futures_util::{Stream, TryStreamExt};
 
 use crate::error::Result;
@@ -30,7 +30,7 @@ pub trait Host {
     fn output(&self, job: JobId, query: Query) -> impl Stream<Item = Result<Batch>>;
 
     /// Waits for the ranks to take a piece of input, and says whether any will read more.
-    async fn write_input(&self, job: JobId, piece: Input) -> Result<bool>;
+    async fn write_input(&self, run: RunId, piece: Input) -> Result<bool>;
 
     /// For whatever is off the quick path.
     fn client(&self) -> &Client;
@@ -70,8 +70,8 @@ impl Host for Client {
         self.output(job, query).err_into()
     }
 
-    async fn write_input(&self, job: JobId, piece: Input) -> Result<bool> {
-        Ok(self.write_input(job, piece).await?)
+    async fn write_input(&self, run: RunId, piece: Input) -> Result<bool> {
+        Ok(self.write_attempt_input(run, piece).await?)
     }
 
     fn client(&self) -> &Client {

@@ -18,7 +18,7 @@ use forte_registry::{
     Registry,
     net::{Acceptor, ClusterId, Dialer, Endpoint, Token},
 };
-use forte_statemachine::{Command, JobId, JobSpec};
+use forte_statemachine::{Command, JobId, JobSpec, RunId};
 use futures_util::{Stream, TryStreamExt, future::join_all};
 use tokio::net::TcpListener;
 
@@ -146,8 +146,8 @@ impl Host for Standalone {
         output::read(self.runtime.clone(), job, query).err_into()
     }
 
-    async fn write_input(&self, job: JobId, piece: node::Input) -> Result<bool> {
-        Ok(output::write_input(&self.runtime, job, piece).await?)
+    async fn write_input(&self, run: RunId, piece: node::Input) -> Result<bool> {
+        Ok(output::write_input(&self.runtime, run, piece).await?)
     }
 
     fn client(&self) -> &Client {

@@ -137,6 +137,7 @@ fn a_detached_job_gets_its_input_or_is_refused() {
     for line in [
         "forte run --detach -n 1 cmp - bytes < bytes",
         "cat bytes | forte run --detach -n 2 --stdin all cmp - bytes",
+        "(sleep 0.5; cat bytes) | timeout 60 forte run --detach -n 1 cmp - bytes",
         "forte run --detach -n 1 --stdin none cmp - /dev/null < large",
     ] {
         let job = site.shell(line).finish().ok().stdout;
@@ -159,6 +160,9 @@ fn detached_jobs_leave_a_shell_its_input() {
     let idle = site.shell("forte run --detach -n 1 cat; true").stdin(Stdio::piped()).start();
     assert_eq!(idle.finish().ok().stdout, "5\n");
     site.forte("wait 5").finish().ok();
+    // As over ssh, which keeps its end open whether or not it has anything to send.
+    let over_ssh = site.run("--detach -n 1", "cat").stdin(Stdio::piped()).start();
+    over_ssh.finish().ok().says("the job gets none");
 }
 
 #[test]
@@ -172,8 +176,30 @@ fn a_rank_that_restarts_gets_its_input_again_or_the_run_fails() {
                 site.run(options, script).stdin(File::open(site.path(file)).unwrap()).finish()
             };
             assert_eq!(run("small").ok().stdout, "6\n6\n");
-            run("large").exits(125).says("restarted without its standard input");
+            if options.contains("local") {
+                run("large").exits(125).says("restarted without its standard input");
+            } else {
+                assert_eq!(run("large").ok().stdout, "2000000\n2000000\n");
+                let piped = site.run(options, script).feed(noise(2_000_000));
+                assert_eq!(piped.ok().stdout, "2000000\n2000000\n");
+            }
         }
+    });
+}
+
+#[test]
+fn input_that_comes_after_a_restart_follows_what_came_before() {
+    everywhere(|site| {
+        let script = "[ $FORTE_ATTEMPT = 1 ] && exec cat; read line; exit 1";
+        let mut running = site.run("-n 1 --max-restarts 1", script).stdin(Stdio::piped()).start();
+        let mut stdin = running.stdin();
+        stdin.write_all(b"early\n").unwrap();
+        running.wait_for_stdout("early", 1);
+        stdin.write_all(b"late\n").unwrap();
+        drop(stdin);
+        assert_eq!(running.finish().ok().stdout, "early\nlate\n");
+        let unread = "yes | forte run -n 1 --max-restarts 1 sh -c '[ $FORTE_ATTEMPT = 1 ]'";
+        site.shell(unread).finish().ok();
     });
 }
 

@@ -5,7 +5,7 @@ use forte_launcher::{
     node::Input,
     output::{self, INPUT_PIECE_BYTES},
 };
-use forte_statemachine::JobId;
+use forte_statemachine::{Attempt, JobId, RunId};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
@@ -33,6 +33,9 @@ struct Piece {
     /// The input ends after this piece.
     #[serde(default)]
     last: bool,
+    /// The attempt that it is for. Those after the first read input only under `io.attached`.
+    #[serde(default)]
+    attempt: Attempt,
 }
 
 /// A piece of input that has been written.
@@ -58,7 +61,7 @@ async fn write_input(
     State(api): State<Api>,
     caller: Writer,
     Path(id): Path<JobId>,
-    Query(Piece { writer, offset, last }): Query<Piece>,
+    Query(Piece { writer, offset, last, attempt }): Query<Piece>,
     Body(bytes): Body,
 ) -> Result<Json<InputWritten>, ApiError> {
     api.authorize(&caller.principal, id).await?;
@@ -68,15 +71,22 @@ async fn write_input(
         )));
     }
     let input = Input { writer: writer.unwrap_or(caller.request.uuid), offset, bytes, last };
-    let open = api.long_wait(output::write_input(&api.runtime, id, input)).await?;
+    let open =
+        api.long_wait(output::write_input(&api.runtime, RunId { job: id, attempt }, input)).await?;
     Ok(Json(InputWritten { open }))
 }
 
 impl Client {
     /// Writes one piece to a job's standard input, and says whether any rank will read more.
     pub async fn write_input(&self, job: JobId, input: Input) -> Result<bool, ClientError> {
+        self.write_attempt_input(RunId { job, attempt: Attempt(0) }, input).await
+    }
+
+    /// The same for any attempt. It waits until that has started, or the job has ended.
+    pub async fn write_attempt_input(&self, run: RunId, input: Input) -> Result<bool, ClientError> {
+        let RunId { job, attempt } = run;
         let Input { writer, offset, bytes, last } = input;
-        let piece = Piece { writer: Some(writer), offset, last };
+        let piece = Piece { writer: Some(writer), offset, last, attempt };
         let call = Call::post(format!("/v1/jobs/{job}/stdin")).query(&piece)?;
         Ok(self.call::<InputWritten>(call.bytes(bytes).patient()).await?.open)
     }

@@ -1,10 +1,10 @@
 //! Standard input, from a client to the ranks that read it.
 //!
 //! Input goes one piece at a time, each numbered by its offset and sent again until it is
-//! acknowledged, so a failover neither loses nor repeats a byte. Only a rank's first start reads
-//! it: a restarted rank finds its input empty.
+//! acknowledged, so a failover neither loses nor repeats a byte. Each attempt of a job has its own
+//! input. A single rank that restarts finds its input empty.
 
-use forte_statemachine::{Attempt, Job, JobId, NodeName, RunId, Stdin, Step};
+use forte_statemachine::{Attempt, Job, NodeName, RunId, Stdin, Step};
 use futures_util::future::try_join_all;
 
 use super::RETRY;
@@ -16,11 +16,10 @@ use crate::{
 /// The largest piece of input.
 pub const INPUT_PIECE_BYTES: usize = 256 << 10;
 
-/// Writes one piece to the ranks of `job`, waiting for them to start and to make room. Returns
+/// Writes one piece to the ranks of `run`, waiting for them to start and to make room. Returns
 /// whether any of them will read more.
-pub async fn write_input(runtime: &Runtime, job: JobId, input: Input) -> Result<bool, Error> {
-    let nodes = runtime.until(job, readers).await?;
-    let run = RunId { job, attempt: Attempt(0) };
+pub async fn write_input(runtime: &Runtime, run: RunId, input: Input) -> Result<bool, Error> {
+    let nodes = runtime.until(run.job, |job| readers(job, run.attempt)).await?;
     let write = async |node: &NodeName| loop {
         let call = Call { run, over: false, request: Request::Write(input.clone()) };
         match runtime.call(node, call).await {
@@ -28,7 +27,7 @@ pub async fn write_input(runtime: &Runtime, job: JobId, input: Input) -> Result<
             Ok(Answer::Closed) => return Ok(false),
             _ => tokio::time::sleep(RETRY).await,
         }
-        if !runtime.job(job, |job| job.run_id() == run && job.runs_on(node)).await? {
+        if !runtime.job(run.job, |job| job.run_id() == run && job.runs_on(node)).await? {
             return Ok::<_, Error>(false);
         }
     };
@@ -36,14 +35,15 @@ pub async fn write_input(runtime: &Runtime, job: JobId, input: Input) -> Result<
 }
 
 /// The nodes whose ranks read input, once that is known.
-fn readers(job: &Job) -> Option<Vec<NodeName>> {
+fn readers(job: &Job, attempt: Attempt) -> Option<Vec<NodeName>> {
     let stdin = job.spec.io.stdin;
-    if stdin == Stdin::None || job.attempt != Attempt(0) || job.ended.is_some() {
+    if stdin == Stdin::None || job.attempt > attempt || job.ended.is_some() {
         return Some(Vec::new());
     }
     let shares = job.run.shares.iter().filter(|(_, share)| match stdin {
         Stdin::Rank(rank) => share.live.contains(rank),
         _ => !share.live.is_empty(),
     });
-    (job.run.step >= Step::Launch).then(|| shares.map(|(node, _)| node.clone()).collect())
+    let has_started = job.attempt == attempt && job.run.step >= Step::Launch;
+    has_started.then(|| shares.map(|(node, _)| node.clone()).collect())
 }

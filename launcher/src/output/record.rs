@@ -1,19 +1,23 @@
 //! The records that a spool holds, and the entries that readers get.
 //!
 //! A record is a fixed head (length, rank, time, kind) and that many bytes. It holds whole lines
-//! of one stream of one rank, or a piece of a line that is very long or was left unfinished.
+//! of one stream of one rank, or a piece of a line that is very long or was left unfinished. One
+//! that is meant for a disk ends with a checksum, since a power cut can leave holes in a file.
 
 use std::{
     fmt,
     time::{Duration, SystemTime},
 };
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 use forte_statemachine::{Attempt, JobId, NodeName, Rank, RunId};
 use serde::{Deserialize, Serialize};
 
 /// The size of a record's head.
-pub(crate) const HEAD_BYTES: usize = 17;
+const HEAD_BYTES: usize = 17;
+
+/// The bit in a record's kind that says that its last four bytes are a checksum of the rest.
+const HAS_CHECKSUM: u8 = 0x10;
 
 /// The most that one write stores and one read returns. Every record is smaller.
 pub(crate) const PAGE_BYTES: usize = 512 << 10;
@@ -183,16 +187,30 @@ impl Kind {
     }
 }
 
-/// The head of a record whose body is `length` bytes.
-pub(crate) fn head(kind: Kind, rank: Rank, time: SystemTime, length: usize) -> [u8; HEAD_BYTES] {
-    let micros = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros();
-    let mut head = [0; HEAD_BYTES];
-    let mut fields = &mut head[..];
-    fields.put_u32_le(length as u32);
-    fields.put_u32_le(rank.0);
-    fields.put_u64_le(micros as u64);
-    fields.put_u8(kind.code());
-    head
+/// Records that are being written.
+#[derive(Debug, Default)]
+pub(crate) struct Records {
+    pub bytes: BytesMut,
+    pub with_checksums: bool,
+}
+
+impl Records {
+    /// Adds one record, whose text is all of `parts`.
+    pub fn push(&mut self, kind: Kind, rank: Rank, time: SystemTime, parts: &[&[u8]]) {
+        let micros = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros();
+        let (checksum_bytes, flag) = if self.with_checksums { (4, HAS_CHECKSUM) } else { (0, 0) };
+        let length = parts.iter().map(|part| part.len()).sum::<usize>() + checksum_bytes;
+        let start = self.bytes.len();
+        self.bytes.reserve(HEAD_BYTES + length);
+        self.bytes.put_u32_le(length as u32);
+        self.bytes.put_u32_le(rank.0);
+        self.bytes.put_u64_le(micros as u64);
+        self.bytes.put_u8(kind.code() | flag);
+        parts.iter().for_each(|part| self.bytes.extend_from_slice(part));
+        if self.with_checksums {
+            self.bytes.put_u32_le(crc32fast::hash(&self.bytes[start..]));
+        }
+    }
 }
 
 /// The length of the longest run of whole records at the front of `bytes`.
@@ -209,11 +227,17 @@ pub(crate) fn whole_records(bytes: &[u8]) -> usize {
 /// Appends the entries in `records`. Anything but whole, valid records ends with `None`.
 pub(crate) fn decode(mut records: Bytes, entries: &mut Vec<Entry>) -> Option<()> {
     while !records.is_empty() {
-        let length = records.try_get_u32_le().ok()? as usize;
-        let rank = Rank(records.try_get_u32_le().ok()?);
-        let time = SystemTime::UNIX_EPOCH + Duration::from_micros(records.try_get_u64_le().ok()?);
-        let Kind { stream, continues, is_remark } = Kind::from_code(records.try_get_u8().ok()?)?;
-        let bytes = (length <= records.len()).then(|| records.split_to(length))?;
+        let length = HEAD_BYTES + u32::from_le_bytes(*records.first_chunk()?) as usize;
+        let mut bytes = (length <= records.len()).then(|| records.split_to(length))?;
+        if bytes[HEAD_BYTES - 1] & HAS_CHECKSUM != 0 {
+            let checksum = bytes.split_off(length - 4).get_u32_le();
+            (bytes.len() >= HEAD_BYTES && checksum == crc32fast::hash(&bytes)).then_some(())?;
+        }
+        bytes.advance(4);
+        let rank = Rank(bytes.get_u32_le());
+        let time = SystemTime::UNIX_EPOCH + Duration::from_micros(bytes.get_u64_le());
+        let Kind { stream, continues, is_remark } =
+            Kind::from_code(bytes.get_u8() & !HAS_CHECKSUM)?;
         entries.push(Entry::Text(Text { rank, stream, time, bytes, continues, is_remark }));
     }
     Some(())
@@ -223,6 +247,7 @@ pub(crate) fn decode(mut records: Bytes, entries: &mut Vec<Entry>) -> Option<()>
 #[cfg(test)]
 pub(crate) fn sample(number: usize, length: usize) -> Vec<u8> {
     let kind = Kind { stream: Stream::Stdout, continues: false, is_remark: false };
-    let head = head(kind, Rank(number as u32), SystemTime::UNIX_EPOCH, length);
-    [&head[..], &vec![number as u8; length]].concat()
+    let mut records = Records::default();
+    records.push(kind, Rank(number as u32), SystemTime::UNIX_EPOCH, &[&vec![number as u8; length]]);
+    records.bytes.into()
 }

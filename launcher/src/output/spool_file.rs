@@ -61,6 +61,11 @@ impl Header {
         Err(io::ErrorKind::InvalidData.into())
     }
 
+    /// How long the file is, unless it has been cut.
+    pub fn file_bytes(self) -> u64 {
+        RECORDS_AT.saturating_add(self.end.min(self.capacity))
+    }
+
     /// Reads a page of whole records at `offset`, which must be from `start` to before `end`.
     pub fn read(self, file: &File, offset: u64) -> io::Result<Bytes> {
         let length = self.end.saturating_sub(offset).min(PAGE_BYTES as u64) as usize;

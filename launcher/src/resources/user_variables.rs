@@ -10,6 +10,7 @@ use std::{
 };
 
 use super::variables::{Variables, is_gpu_list};
+use crate::system::parent_of;
 
 /// Together these say which job, step and rank a process belongs to.
 const IDENTITY: [&str; 6] =
@@ -66,12 +67,6 @@ fn count(gpus: &OsStr) -> usize {
 
 fn get<'a>(variables: &'a Variables, name: &str) -> Option<&'a OsStr> {
     variables.get(OsStr::new(name)).map(OsString::as_os_str)
-}
-
-fn parent_of(pid: &str) -> Option<String> {
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    status.lines().find_map(|line| line.strip_prefix("PPid:")).map(|pid| pid.trim().to_owned())
 }
 
 fn first_environment(pid: &str) -> Option<Variables> {

@@ -7,6 +7,13 @@ use uuid::Uuid;
 /// This program, even if its file has been replaced since it started.
 pub const OWN_PROGRAM: &str = "/proc/self/exe";
 
+/// The parent of a process, both by their names in `/proc`.
+pub fn parent_of(pid: &str) -> Option<String> {
+    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    status.lines().find_map(|line| line.strip_prefix("PPid:")).map(|pid| pid.trim().to_owned())
+}
+
 /// How far `/proc` can be trusted to list this process's descendants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProcessTable {

@@ -5,7 +5,6 @@
 
 use std::{
     io::{self, IsTerminal, Read},
-    os::unix::fs::MetadataExt,
     time::Duration,
 };
 
@@ -15,12 +14,16 @@ use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     fs::{FileType, fstat, tell},
     io::{ioctl_fionread, pread, retry_on_intr},
+    net::{RecvFlags, recv},
     pipe::{SpliceFlags, fcntl_setpipe_size, tee},
-    process::getppid,
     stdio::stdin,
 };
 
-use crate::{error::Error, mpirun::UsageError};
+use super::origin::Origin;
+use crate::{
+    error::{Error, say},
+    mpirun::UsageError,
+};
 
 /// How long the writer of a pipe has to finish, before a detached job is refused.
 const DETACHED_WAIT: Duration = Duration::from_secs(2);
@@ -29,8 +32,10 @@ const DETACHED_WAIT: Duration = Duration::from_secs(2);
 const ATTACHED_WAIT: Duration = Duration::from_millis(200);
 
 enum Found {
-    /// Nothing that is meant for this command: a terminal, or an idle stream of the caller's.
+    /// Nothing that is meant for this command: a terminal, or a session's idle stream.
     Nothing,
+    /// The caller has kept its end open, and has sent nothing.
+    Silent,
     Whole(Vec<u8>),
     /// More than a job can carry, or a stream that has not ended.
     Unfinished,
@@ -46,13 +51,19 @@ pub fn add_whole_input(spec: &mut JobSpec, detached: bool) -> Result<(), Error> 
         Found::Whole(bytes) if bytes.is_empty() => spec.io.stdin = Stdin::None,
         Found::Whole(bytes) => spec.io.input = Some(bytes.into()),
         Found::Nothing if detached => spec.io.stdin = Stdin::None,
+        Found::Silent if detached => {
+            say(
+                "nothing has come on standard input, so the job gets none; --stdin none skips the wait",
+            );
+            spec.io.stdin = Stdin::None;
+        }
         Found::Unfinished if detached => {
             return Err(Error::Usage(UsageError::Conflict(
                 "a detached job takes up to 1 MiB of standard input, which must have ended; have \
                  the job read a file, as in sh -c 'PROGRAM < FILE', or give --stdin none",
             )));
         }
-        Found::Nothing | Found::Unfinished => {}
+        Found::Nothing | Found::Silent | Found::Unfinished => {}
     }
     Ok(())
 }
@@ -64,14 +75,13 @@ fn find(wait: Duration) -> io::Result<Found> {
     }
     match FileType::from_raw_mode(fstat(stdin())?.st_mode) {
         FileType::RegularFile => copy_file(),
-        FileType::Fifo => copy_pipe(wait),
-        FileType::Socket if ioctl_fionread(stdin()).unwrap_or(0) == 0 => Ok(Found::Nothing),
+        kind @ (FileType::Fifo | FileType::Socket) => copy_stream(kind, wait),
         _ => Ok(Found::Unfinished),
     }
 }
 
 fn copy_file() -> io::Result<Found> {
-    let start = tell(stdin())?;
+    let start = tell(stdin()).map_err(refused("lseek"))?;
     let mut bytes = vec![0; InputText::MAX_BYTES + 1];
     let mut length = 0;
     while length < bytes.len() {
@@ -86,19 +96,37 @@ fn copy_file() -> io::Result<Found> {
     Ok(Found::Unfinished)
 }
 
-fn copy_pipe(wait: Duration) -> io::Result<Found> {
-    if ioctl_fionread(stdin())? == 0 && is_inherited() {
-        return Ok(Found::Nothing);
+fn copy_stream(kind: FileType, wait: Duration) -> io::Result<Found> {
+    if !becomes(PollFlags::IN, Duration::ZERO)? {
+        match Origin::of_stdin() {
+            Origin::Session => return Ok(Found::Nothing),
+            Origin::Caller if !becomes(PollFlags::IN, wait / 2)? => return Ok(Found::Silent),
+            Origin::Caller | Origin::Pipeline => {}
+        }
     }
     // The writer can finish only if the pipe takes all of it. If it cannot grow, less fits.
     let _ = fcntl_setpipe_size(stdin(), InputText::MAX_BYTES);
-    // With no event asked for, only the closing of the other end is reported.
-    let mut closed = [PollFd::from_borrowed_fd(stdin(), PollFlags::empty())];
-    let wait = Timespec::try_from(wait).ok();
-    if retry_on_intr(|| poll(&mut closed, wait.as_ref()))? == 0 {
+    if !becomes(PollFlags::RDHUP, wait)? {
         return Ok(Found::Unfinished);
     }
+    if kind == FileType::Socket { copy_socket() } else { copy_pipe() }
+}
 
+/// Waits for an event on standard input. The closing of a pipe's other end always counts.
+fn becomes(event: PollFlags, wait: Duration) -> io::Result<bool> {
+    let mut watched = [PollFd::from_borrowed_fd(stdin(), event)];
+    let wait = Timespec::try_from(wait).ok();
+    Ok(retry_on_intr(|| poll(&mut watched, wait.as_ref()))? > 0)
+}
+
+fn copy_socket() -> io::Result<Found> {
+    let mut bytes = vec![0; InputText::MAX_BYTES + 1];
+    let (length, _) = recv(stdin(), &mut bytes, RecvFlags::PEEK | RecvFlags::DONTWAIT)?;
+    bytes.truncate(length);
+    Ok(if length <= InputText::MAX_BYTES { Found::Whole(bytes) } else { Found::Unfinished })
+}
+
+fn copy_pipe() -> io::Result<Found> {
     let length = ioctl_fionread(stdin())? as usize;
     let (mut copy, writer) = io::pipe()?;
     let _ = fcntl_setpipe_size(&writer, InputText::MAX_BYTES);
@@ -108,12 +136,4 @@ fn copy_pipe(wait: Duration) -> io::Result<Found> {
     let mut bytes = Vec::new();
     copy.read_to_end(&mut bytes)?;
     Ok(if copied == length { Found::Whole(bytes) } else { Found::Unfinished })
-}
-
-/// Whether the caller has the same input, as in CI or over ssh, and so did not make it for this
-/// command.
-fn is_inherited() -> bool {
-    let callers = getppid().and_then(|pid| std::fs::metadata(format!("/proc/{pid}/fd/0")).ok());
-    let own = fstat(stdin()).ok();
-    callers.zip(own).is_some_and(|(it, own)| (it.dev(), it.ino()) == (own.st_dev, own.st_ino))
 }

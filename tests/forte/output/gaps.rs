@@ -39,7 +39,13 @@ fn deleted_spools_are_missed() {
 #[test]
 fn a_damaged_spool_is_missed() {
     let site = with_ended_jobs();
-    site.write("cluster/node2/state/output/1.0", "");
+    let path = site.path("cluster/node2/state/output/1.0");
+    let mut stored = fs::read(&path).unwrap();
+    let text = stored.windows(5).position(|bytes| bytes == b"node2").unwrap();
+    stored[text] = 0;
+    fs::write(&path, &stored).unwrap();
+    assert_eq!(site.forte("logs 1").finish().exits(125).stdout, "node1\n");
+    fs::write(&path, &stored[..text]).unwrap();
     assert_only_node2_is_missing(&site, "unreadable");
 }
 

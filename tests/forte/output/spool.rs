@@ -109,9 +109,9 @@ fn a_run_that_is_stopped_for_longer_than_its_claim_lasts_loses_nothing() {
 fn an_agents_limit_on_the_size_of_files_costs_no_output() {
     let site = Site::cluster(1, 1);
     Site::kill(&site.agent("node1"));
-    site.shell("ulimit -f 40000; forte cluster up cluster").finish().ok();
-    let job = site.detach("-n 1", &counting(150_000));
-    assert_counted(site.forte(&format!("attach {job}")).finish().ok().stdout.lines(), 1, 150_000);
+    site.shell("ulimit -f 70000; forte cluster up cluster").finish().ok();
+    let job = site.detach("-n 1", &counting(200_000));
+    assert_counted(site.forte(&format!("attach {job}")).finish().ok().stdout.lines(), 1, 200_000);
 }
 
 #[test]

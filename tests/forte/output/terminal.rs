@@ -40,7 +40,15 @@ fn an_open_mpi_program_keeps_its_last_line_through_a_crash_as_under_its_own_laun
         fs::set_permissions(site.path("wrapper"), fs::Permissions::from_mode(0o700)).unwrap();
         let python = "/usr/bin/python3 -c 'from mpi4py import MPI; import os; \
                       print(\"last words\"); os.abort()'";
-        for program in ["build/crash", "./wrapper", "nice timeout 60 build/crash", python] {
+        site.write("build/beside", "HERE=$(dirname $0)\nexec \"$HERE/crash\">&1\n");
+        for program in [
+            "build/crash",
+            "./wrapper",
+            "sh build/beside",
+            "nice env -u true timeout 60 build/crash",
+            "bash -o pipefail -c 'shift; exec \"${@}\"' name cat build/crash",
+            python,
+        ] {
             let ran =
                 site.run_mpi(&format!("-n 1 {program}")).env_remove("PYTHONUNBUFFERED").finish();
             assert!(ran.status != 0 && ran.stdout.contains("last words\n"), "{program}: {ran:?}");

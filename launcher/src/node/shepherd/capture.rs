@@ -24,10 +24,7 @@ use super::{
     outlet::Outlet,
     output_files::{OutputFile, WriteError},
 };
-use crate::output::{
-    Stream,
-    record::{self, Kind},
-};
+use crate::output::{Stream, record::Kind};
 
 const READ_BYTES: usize = 64 << 10;
 
@@ -111,15 +108,13 @@ impl Capture {
     /// Adds a line of Forte's own to `rank`'s standard error.
     pub fn say(&mut self, rank: Rank, message: &str) {
         for piece in format!("forte: {message}\n").as_bytes().chunks(READ_BYTES) {
-            let head = record::head(Kind::REMARK, rank, SystemTime::now(), piece.len());
-            self.outlet.backlog.extend_from_slice(&head);
-            self.outlet.backlog.extend_from_slice(piece);
+            self.outlet.backlog.push(Kind::REMARK, rank, SystemTime::now(), &[piece]);
         }
     }
 
     /// Whether a slow reader or a full disk is holding the ranks back.
     pub fn is_blocked(&self) -> bool {
-        !self.outlet.backlog.is_empty()
+        !self.outlet.backlog.bytes.is_empty()
     }
 
     /// Why some output was lost, which fails the job.
@@ -160,7 +155,7 @@ impl Capture {
         };
         for data in events.iter().map(|event| event.data.u64()) {
             self.read((Rank((data >> 32) as u32), data as u32), now);
-            if self.outlet.backlog.len() >= GATHER_BYTES {
+            if self.outlet.backlog.bytes.len() >= GATHER_BYTES {
                 self.outlet.flush(now);
             }
         }

@@ -233,10 +233,12 @@ impl Launch<'_> {
         program: Rc<Program>,
     ) -> Result<(), Refusal> {
         let assignment = &self.start.assignment;
-        let is_first_start = member.incarnation == 0 && assignment.run.attempt.0 == 0;
+        // An attached client sends its input again to each attempt.
+        let is_resent = assignment.run.attempt.0 == 0 || assignment.spec.io.attached;
+        let is_sent_input = member.incarnation == 0 && is_resent;
         let set_aside = &|kept| spawner.set_aside(kept);
         let ends = Ends { capture: self.capture, feed: self.feed, set_aside };
-        let mut descriptors = program.streams.open(&assignment.spec, rank, is_first_start, ends)?;
+        let mut descriptors = program.streams.open(&assignment.spec, rank, is_sent_input, ends)?;
         let (ours, pmi) =
             socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
         self.pmi.attach(rank, spawner.set_aside(ours))?;

@@ -5,12 +5,11 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use bytes::BytesMut;
 use forte_statemachine::Rank;
 
 use crate::output::{
     Stream,
-    record::{Kind, head},
+    record::{Kind, Records},
 };
 
 /// How long an unfinished line waits.
@@ -46,7 +45,7 @@ impl Lines {
     }
 
     /// Takes the bytes of one read, and appends to `records` what can be shown.
-    pub fn push(&mut self, bytes: &[u8], now: Instant, records: &mut BytesMut) {
+    pub fn push(&mut self, bytes: &[u8], now: Instant, records: &mut Records) {
         let (whole, rest) = bytes.split_at(memchr::memrchr(b'\n', bytes).map_or(0, |at| at + 1));
         if !whole.is_empty() {
             self.emit(whole, false, records);
@@ -75,18 +74,15 @@ impl Lines {
     }
 
     /// Appends the unfinished line, if there is one.
-    pub fn flush(&mut self, records: &mut BytesMut) {
+    pub fn flush(&mut self, records: &mut Records) {
         if self.due.take().is_some() {
             self.emit(&[], false, records);
         }
     }
 
-    fn emit(&mut self, bytes: &[u8], continues: bool, records: &mut BytesMut) {
+    fn emit(&mut self, bytes: &[u8], continues: bool, records: &mut Records) {
         let kind = Kind { stream: self.stream, continues, is_remark: false };
-        let length = self.unfinished.len() + bytes.len();
-        records.extend_from_slice(&head(kind, self.rank, SystemTime::now(), length));
-        records.extend_from_slice(&self.unfinished);
-        records.extend_from_slice(bytes);
+        records.push(kind, self.rank, SystemTime::now(), &[&self.unfinished, bytes]);
         self.unfinished.clear();
     }
 }
@@ -105,15 +101,15 @@ mod tests {
     #[test]
     fn a_busy_progress_bar_is_due_from_its_first_byte() {
         let (mut lines, start) = (lines(), Instant::now());
-        lines.push(b"1%\r", start, &mut BytesMut::new());
-        lines.push(b"2%\r", start + PROMPT_WAIT / 2, &mut BytesMut::new());
+        lines.push(b"1%\r", start, &mut Records::default());
+        lines.push(b"2%\r", start + PROMPT_WAIT / 2, &mut Records::default());
         assert_eq!(lines.due(), Some(start + PROMPT_WAIT));
     }
 
     #[test]
     fn a_line_cut_by_a_full_buffer_waits_for_the_next_one() {
         let (mut lines, start) = (lines(), Instant::now());
-        lines.push(&b"ab\n".repeat(2000)[..BUFFER_BYTES], start, &mut BytesMut::new());
+        lines.push(&b"ab\n".repeat(2000)[..BUFFER_BYTES], start, &mut Records::default());
         assert_eq!(lines.due(), Some(start + BUFFER_WAIT));
     }
 
@@ -132,15 +128,17 @@ mod tests {
                 1..30,
             ),
             read_bytes in 100..70_000usize,
+            with_checksums: bool,
         ) {
             let written = lengths.iter().map(|&length| vec![b'x'; length]);
             let written = written.collect::<Vec<_>>().join(&b'\n');
-            let (mut lines, mut records, mut entries) = (lines(), BytesMut::new(), Vec::new());
+            let (mut lines, mut records, mut entries) = (lines(), Records::default(), Vec::new());
+            records.with_checksums = with_checksums;
             for bytes in written.chunks(read_bytes) {
                 lines.push(bytes, Instant::now(), &mut records);
             }
             lines.flush(&mut records);
-            decode(records.into(), &mut entries).unwrap();
+            decode(records.bytes.into(), &mut entries).unwrap();
             let mut seen = Vec::new();
             for entry in entries {
                 let Entry::Text(text) = entry else { panic!("a gap") };

@@ -8,7 +8,7 @@ mod files;
 
 use std::time::{Duration, Instant};
 
-use bytes::{Buf, BytesMut};
+use bytes::Buf;
 
 use self::files::{SpoolFiles, StoreError};
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
     },
     output::{
         MEMORY_BYTES,
-        record::{PAGE_BYTES, whole_records},
+        record::{PAGE_BYTES, Records, whole_records},
     },
 };
 
@@ -37,7 +37,7 @@ pub(super) struct Outlet {
     /// The oldest offset that an attached reader needs.
     hold: Option<u64>,
     /// Records that have gone nowhere yet.
-    pub backlog: BytesMut,
+    pub backlog: Records,
     /// The offset of the backlog's first record.
     offset: u64,
     /// Records and requests for the agent.
@@ -63,8 +63,8 @@ impl Outlet {
     pub fn new(spool: Option<SpoolPath>, room: Room, attached: bool) -> Self {
         Self {
             hold: (attached || spool.is_none()).then_some(0),
+            backlog: Records { with_checksums: spool.is_some(), ..Records::default() },
             files: spool.map(|path| SpoolFiles::new(path, room)),
-            backlog: BytesMut::new(),
             offset: 0,
             outgoing: Vec::new(),
             grown: false,
@@ -75,12 +75,12 @@ impl Outlet {
 
     /// The size of all records so far, wherever they are.
     pub fn size(&self) -> u64 {
-        self.offset + self.backlog.len() as u64
+        self.offset + self.backlog.bytes.len() as u64
     }
 
     /// Whether records wait for room on the disk.
     pub fn awaits_room(&self) -> bool {
-        self.shortage.is_some() && !self.backlog.is_empty()
+        self.shortage.is_some() && !self.backlog.bytes.is_empty()
     }
 
     /// Why some records were neither stored nor passed on.
@@ -108,7 +108,7 @@ impl Outlet {
 
     /// Passes on as much of the backlog as can go anywhere.
     pub fn flush(&mut self, now: Instant) {
-        if self.backlog.is_empty() {
+        if self.backlog.bytes.is_empty() {
             return;
         }
         if self.files.is_none() {
@@ -148,11 +148,11 @@ impl Outlet {
 
     fn store(&mut self, now: Instant) {
         let Some(files) = &mut self.files else { return };
-        while !self.backlog.is_empty() {
+        while !self.backlog.bytes.is_empty() {
             let unreceived = self.offset.saturating_sub(self.hold.unwrap_or(0));
-            match files.append(self.offset, &self.backlog, unreceived) {
+            match files.append(self.offset, &self.backlog.bytes, unreceived) {
                 Ok(length) => {
-                    self.backlog.advance(length);
+                    self.backlog.bytes.advance(length);
                     self.offset += length as u64;
                     self.grown = true;
                     self.shortage = None;
@@ -179,9 +179,10 @@ impl Outlet {
 
     fn send_to_memory(&mut self) {
         let limit = self.hold.map_or(u64::MAX, |hold| hold.saturating_add(MEMORY_BYTES));
-        while !self.backlog.is_empty() && self.offset < limit {
-            let length = whole_records(&self.backlog[..self.backlog.len().min(PAGE_BYTES)]);
-            let records = self.backlog.split_to(length).freeze();
+        while !self.backlog.bytes.is_empty() && self.offset < limit {
+            let length =
+                whole_records(&self.backlog.bytes[..self.backlog.bytes.len().min(PAGE_BYTES)]);
+            let records = self.backlog.bytes.split_to(length).freeze();
             self.outgoing.push(FromShepherd::Records { offset: self.offset, records });
             self.offset += length as u64;
         }
@@ -191,7 +192,7 @@ impl Outlet {
     /// ranks of the failed job can end.
     fn drop_if_overdue(&mut self, now: Instant) {
         let Some(shortage) = &mut self.shortage else { return };
-        if self.backlog.is_empty() {
+        if self.backlog.bytes.is_empty() {
             shortage.held_back_since = None;
             return;
         }
@@ -199,7 +200,7 @@ impl Outlet {
         if waited >= HELD_BACK_LIMIT || self.error.is_some() {
             self.error.get_or_insert_with(|| shortage.cause.to_string());
             self.offset = self.size();
-            self.backlog.clear();
+            self.backlog.bytes.clear();
             self.grown = true;
         }
     }
@@ -228,13 +229,13 @@ mod tests {
     fn without_room_the_ranks_wait_a_minute_and_then_the_job_fails() {
         let (directory, start) = (tempfile::tempdir().unwrap(), Instant::now());
         let mut outlet = without_room(&directory, false);
-        outlet.backlog.extend(sample(0, 100));
+        outlet.backlog.bytes.extend(sample(0, 100));
         outlet.flush(start);
         assert!(matches!(outlet.take_news()[..], [FromShepherd::NeedsRoom { .. }]));
         outlet.flush(start + HELD_BACK_LIMIT - RETRY);
         assert!(outlet.awaits_room() && outlet.error().is_none());
         outlet.flush(start + HELD_BACK_LIMIT);
-        assert!(outlet.backlog.is_empty() && outlet.size() == 117);
+        assert!(outlet.backlog.bytes.is_empty() && outlet.size() == 117);
         assert!(outlet.error().unwrap().contains("--output-share"));
     }
 
@@ -242,7 +243,7 @@ mod tests {
     fn a_slow_reader_is_served_from_memory_for_as_long_as_it_moves() {
         let (directory, start) = (tempfile::tempdir().unwrap(), Instant::now());
         let mut outlet = without_room(&directory, true);
-        (0..100).for_each(|number| outlet.backlog.extend(sample(number, 100_000)));
+        (0..100).for_each(|number| outlet.backlog.bytes.extend(sample(number, 100_000)));
         outlet.flush(start);
         assert_eq!(sent_bytes(&mut outlet), 0);
         for turn in 1..10 {

@@ -29,7 +29,8 @@ impl OutputDirectory {
     /// `run` tells this job from others with the same id.
     pub fn claim(parent: &Path, job: JobId, run: Uuid) -> io::Result<Self> {
         let directory = parent.join(job.to_string());
-        let marker = directory.join(format!("{MARKER_PREFIX}{}", run.simple()));
+        let marker_name = format!("{MARKER_PREFIX}{}", run.simple());
+        let marker = directory.join(&marker_name);
         // Every node uses this name, so only the first one's rename succeeds.
         let aside = parent.join(format!("{job}.before-{:08x}", run.as_fields().0));
         let attempt = || -> io::Result<()> {
@@ -40,9 +41,19 @@ impl OutputDirectory {
             }
             File::create(&marker).map(drop)
         };
-        if !marker.exists() {
-            (1..TRIES).fold(attempt(), |outcome, _| outcome.or_else(|_| attempt()))?;
+        if marker.exists() {
+            return Ok(Self(directory));
         }
+        // A later run may have moved this one aside while it was still running.
+        let prefix = format!("{job}.before-");
+        let siblings = fs::read_dir(parent).into_iter().flatten().flatten();
+        let moved =
+            siblings.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
+        if let Some(own) = moved.map(|entry| entry.path()).find(|it| it.join(&marker_name).exists())
+        {
+            return Ok(Self(own));
+        }
+        (1..TRIES).fold(attempt(), |outcome, _| outcome.or_else(|_| attempt()))?;
         Ok(Self(directory))
     }
 
@@ -108,6 +119,7 @@ mod tests {
             });
             assert_eq!(entries("1"), 1 + 8);
         }
-        assert_eq!(entries("1.before-00000002"), 1 + 9);
+        write(9, 1);
+        assert_eq!(entries("1.before-00000002"), 1 + 10);
     }
 }

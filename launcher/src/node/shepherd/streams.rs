@@ -65,13 +65,12 @@ impl Streams {
         &self,
         spec: &JobSpec,
         rank: Rank,
-        is_first_start: bool,
+        is_sent_input: bool,
         ends: Ends<'_>,
     ) -> Result<Vec<(Rc<OwnedFd>, RawFd)>, Refusal> {
         let io = &spec.io;
         let mut descriptors = Vec::new();
-        // Input that a client sends is gone once it has been read.
-        if io.stdin.includes(rank) && (is_first_start || io.input.is_some()) {
+        if io.stdin.includes(rank) && (is_sent_input || io.input.is_some()) {
             let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
             ends.feed.add(rank, (ends.set_aside)(ours))?;
             descriptors.push((theirs.into(), 0));

@@ -75,7 +75,7 @@ fn child_of(parent: &JobSpec, spawn: Spawn) -> Result<JobSpec, InfoError> {
         cwd: parent.cwd.clone(),
         cwd_or_home: parent.cwd_or_home,
         ending: Ending { timeout: None, hold_timeout: None, ..parent.ending.clone() },
-        io: Io { stdin: Stdin::None, output_filename: None, ..parent.io.clone() },
+        io: Io { stdin: Stdin::None, input: None, ..parent.io.clone() },
         mpi_keys: spawn.keys,
         no_mpi_tuning: parent.no_mpi_tuning,
         verbose: parent.verbose,

@@ -150,8 +150,11 @@ impl Spool {
     pub fn check(&self, path: Option<&SpoolPath>, bytes: Option<u64>) -> Result<Page, Gap> {
         let mut kept = self.memory_bytes;
         for (file, path) in self.files.iter().zip(path.into_iter().cycle()) {
-            let header = File::open(path.file(file.start)).and_then(|file| Header::load(&file));
-            let header = header.map_err(gap_of)?;
+            let file = File::open(path.file(file.start)).map_err(gap_of)?;
+            let header = Header::load(&file).map_err(gap_of)?;
+            if file.metadata().map_err(gap_of)?.len() < header.file_bytes() {
+                return Err(Gap::Unreadable);
+            }
             kept = kept.saturating_add(header.end.saturating_sub(header.start));
         }
         let (end, _) = self.extent(path);
