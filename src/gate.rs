@@ -31,6 +31,9 @@ pub enum GateCommand {
         /// JSON or text to hand every rank; all that was brought is printed, by rank
         #[arg(long, value_name = "VALUE", allow_hyphen_values = true)]
         data: Option<String>,
+        /// Hand the data over as text, even if it looks like JSON
+        #[arg(long, requires = "data")]
+        string: bool,
         #[arg(long, env = "FORTE_JOB")]
         job: JobId,
         #[arg(long, env = "FORTE_RANK")]
@@ -53,8 +56,8 @@ impl GateCommand {
     pub async fn execute(self, context: &Context) -> Result<ExitCode> {
         let client = context.client()?;
         match self {
-            Self::Wait { name, timeout, data, job, rank } => {
-                let data = data.as_deref().map(parse_value).transpose()?;
+            Self::Wait { name, timeout, data, string, job, rank } => {
+                let data = data.map(|text| parse_value(&text, string)).transpose()?;
                 let passage = client.arrive(job, &name, &Arrive { rank, timeout, data }).await?;
                 let brought =
                     serde_json::to_string(&passage.data).map_err(Error::io("write JSON"))?;

@@ -13,7 +13,7 @@ use crate::error::{OWN_FAILURE, TIMED_OUT, USAGE};
 #[derive(Debug, thiserror::Error)]
 pub enum RegistryError {
     #[error(
-        "the value looks like JSON but is not ({0}); correct it, or give --string to store text"
+        "the value looks like JSON but cannot be read ({0}); correct it, or give --string to store text"
     )]
     Value(serde_json::Error),
     #[error("the transaction is not valid: {0}")]
@@ -37,12 +37,19 @@ impl RegistryError {
     }
 }
 
-/// A value as typed in a shell: JSON if it is that, and otherwise text.
-pub fn parse_value(text: &str) -> Result<Json, RegistryError> {
-    text.parse()
-        .or_else(|error| match text.trim_start().starts_with(['{', '[', '"']) {
-            true => Err(error),
-            false => Json::of(&text),
-        })
-        .map_err(RegistryError::Value)
+/// A value as typed in a shell: JSON if it is that, and otherwise text, unless it is broken JSON.
+pub fn parse_value(text: &str, as_string: bool) -> Result<Json, RegistryError> {
+    let parsed = match text.parse() {
+        Ok(json) if !as_string => Ok(json),
+        Err(error) if !as_string && was_meant_as_json(text.trim(), &error) => Err(error),
+        _ => Json::of(&text),
+    };
+    parsed.map_err(RegistryError::Value)
+}
+
+/// Text often starts with a bracket too, as in `[INFO] started` and `[::1]:8080`.
+fn was_meant_as_json(text: &str, error: &serde_json::Error) -> bool {
+    let inside = text.trim_start_matches(|sign: char| sign == '[' || sign.is_whitespace());
+    inside.starts_with(['{', '"'])
+        || (text.starts_with('[') && (text.ends_with([']', ',']) || error.is_eof()))
 }

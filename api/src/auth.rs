@@ -133,9 +133,13 @@ impl FromRequestParts<Api> for Lender {
 /// A key counts within one caller, method and target, so that no caller can be handed another's
 /// reply, or one that was meant for a different request.
 fn request_id(principal: &Principal, parts: &Parts) -> Result<RequestId, ApiError> {
-    let key = parts.headers.get(IDEMPOTENCY_KEY).filter(|key| !key.is_empty());
+    let key = parts.headers.get(IDEMPOTENCY_KEY);
     let position = parts.headers.get(POSITION);
     let key = match (key, position) {
+        (Some(key), _) if key.is_empty() => {
+            let message = "Idempotency-Key is empty; give it some text, or leave it out";
+            return Err(ApiError::invalid("invalid-header", message));
+        }
         (Some(key), _) => key,
         (None, None) => return Ok(RequestId::once()),
         (None, Some(_)) => {

@@ -43,6 +43,9 @@ pub(crate) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempote
 /// In replies to writes, how far the log has come. In a write, how far it had before the first try.
 pub(crate) const POSITION: HeaderName = HeaderName::from_static("forte-position");
 
+/// Where to ask for that. Forte 0.1 has no such path.
+const POSITION_PATH: &str = "/v1/position";
+
 /// How long a request keeps trying, unless the client or the call says otherwise.
 const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -120,11 +123,13 @@ impl Client {
         if let Some(position) = self.position.recent() {
             return Ok(Some(position));
         }
-        let mut call = Call::get("/v1/position");
+        let mut call = Call::get(POSITION_PATH);
         call.patient = patient;
         match Box::pin(self.exchange(&call)).await {
             // Without a date, the write's key is kept like a caller's. It says best what is wrong.
-            Ok(_) | Err(ClientError::Refused(_)) => Ok(self.position.recent()),
+            Ok(_) | Err(ClientError::Refused(_) | ClientError::OldServer(_)) => {
+                Ok(self.position.recent())
+            }
             Err(error) => Err(error),
         }
     }
@@ -153,7 +158,7 @@ impl Client {
             let error = match server.unless_silent(round, attempt(server)).await {
                 Ok(reply) => return Ok((index, reply)),
                 Err(error) if error.is_transient() => error,
-                Err(error) => return Err(error),
+                Err(error) => return Err(Box::pin(server.explain(error)).await),
             };
             tracing::debug!(%error, "trying the next server");
             index = self.leave(index);

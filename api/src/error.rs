@@ -14,6 +14,9 @@ use crate::extract::{Json, MAX_BODY_BYTES};
 /// The code of the one 503 that only a person can cure.
 pub(crate) const DISK_FULL: &str = "disk-full";
 
+/// The code for an idempotency key that has named a different request.
+pub(crate) const KEY_REUSED: &str = "idempotency-key-reused";
+
 /// A refused request.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, thiserror::Error)]
 #[error("{message}")]

@@ -116,8 +116,9 @@ pub struct Arrive {
     /// Fail the round, for every rank, if it has not opened within this time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Span>,
-    /// What to hand every rank when it opens.
+    /// What to hand every rank when it opens. `null` is a value like any other.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "registry::Json::deserialize_some")]
     pub data: Option<registry::Json>,
 }
 

@@ -131,6 +131,9 @@ pub(crate) struct Journal {
     /// The highest version that any command has had. `None` before the first command.
     #[serde(default = "version_of_old_snapshots")]
     pub version: Option<Version>,
+    /// Where version 1 ended, once it has.
+    #[serde(default)]
+    end_of_version_1: Seq,
     #[serde(skip)]
     pub pending: Vec<Event>,
     #[serde(skip)]
@@ -147,8 +150,14 @@ impl Journal {
         if self.version == Some(Version::V1) {
             // Snapshots of version 1 hold no checksum, so replicas can only agree from here on.
             self.position.checksum = 0;
+            self.end_of_version_1 = self.position.seq;
         }
         self.version = self.version.max(Some(version));
+    }
+
+    /// The last event that was made under version 1, or zero.
+    pub fn last_of_version_1(&self) -> Seq {
+        if self.version == Some(Version::V1) { self.position.seq } else { self.end_of_version_1 }
     }
 
     /// The checksum of the events so far, once it is the same on every replica.

@@ -111,6 +111,11 @@ impl<P: Projection> State<P> {
         let now = self.store.journal.position.time;
         if was_version_1 && version > Version::V1 {
             self.adopt_replies_of_version_1(now);
+            // A counter such as 3.0 meets a condition only from now on.
+            self.store.judge_all_counters();
+        }
+        if !guard.is_none_or(|guard| self.admit_list(guard, now)) {
+            return;
         }
 
         let Self { projection, store, removed, .. } = self;
@@ -148,6 +153,15 @@ impl<P: Projection> State<P> {
         }
     }
 
+    /// Remembers the list that a write came in, if any. It is false if the write must be skipped,
+    /// as when another list has used the id.
+    fn admit_list(&mut self, guard: Guard, now: u64) -> bool {
+        let Some((list, guard)) = guard.of_list() else { return true };
+        let no_change = || (Ok(Written::default()), 1);
+        self.write_replies.apply_once((list, guard), now, WRITES_REMEMBERED, no_change);
+        self.write_replies.get(list, guard).is_ok()
+    }
+
     /// A request from before the upgrade may be repeated after it.
     fn adopt_replies_of_version_1(&mut self, now: u64) {
         let (mut facts, mut writes) = (mem::take(&mut self.facts), mem::take(&mut self.writes));
@@ -171,6 +185,10 @@ impl<P: Projection> State<P> {
 
     /// The reply to a write that has been folded.
     pub fn written(&self, request: Uuid, guard: Guard) -> Result<Written, Error> {
+        let list = guard.of_list().map(|(list, guard)| self.write_replies.get(list, guard));
+        if let Some(Err(reused @ Error::Rejected(_))) = list {
+            return Err(reused);
+        }
         match self.write_replies.get(request, guard)? {
             Err(rejection) => Err(Rejection::clone(rejection).into()),
             Ok(written) if written.deleted == 0 => Ok(written.clone()),

@@ -98,7 +98,7 @@ impl<P: Projection> Registry<P> {
     }
 
     /// The reply to an earlier try of a fact, if one is remembered. Ask this before refusing a
-    /// repeat for a reason that did not hold at first. A keyed id must say what it is asking.
+    /// repeat for a reason that did not hold at first. The id must say what it is asking.
     pub async fn earlier_reply(&self, request: RequestId) -> Result<Option<P::Reply>, Error> {
         self.barrier().await?;
         let guard = self.guard(request, |position| position.facts).await?;
@@ -152,11 +152,12 @@ impl<P: Projection> Registry<P> {
 
     /// `count` picks the part of a position that counts this kind of request.
     async fn guard(&self, id: RequestId, count: fn(LogPosition) -> u64) -> Result<Guard, Error> {
-        Ok(match id.kind {
-            Kind::Once => Guard::After(count(self.position().await?)),
-            Kind::Dated(began) => Guard::After(count(began)),
-            Kind::Keyed(checksum) => Guard::Key(checksum.unwrap_or_default()),
-        })
+        let began = match id.kind {
+            Kind::Once => Some(self.position().await?),
+            Kind::Dated(began) => Some(began),
+            Kind::Keyed => None,
+        };
+        Ok(Guard { after: began.map(count), checksum: id.checksum, list: id.list })
     }
 
     /// Logs an action. One that is harmless to repeat needs no `request`.
@@ -261,7 +262,9 @@ impl<P: Projection> Registry<P> {
 
     /// Follows the events after `after`.
     pub fn subscribe(&self, after: Seq, filter: Filter) -> Result<Subscription, Error> {
-        Subscription::new(self.member.history.clone(), after, filter)
+        let last_of_version_1 =
+            self.member.state.read_recursive().store.journal.last_of_version_1();
+        Subscription::new(self.member.history.clone(), after, filter, last_of_version_1)
     }
 
     /// The last event that retention has discarded.

@@ -20,6 +20,10 @@ pub struct RequestId {
     /// The same for every repeat.
     pub uuid: Uuid,
     pub(crate) kind: Kind,
+    /// Of what is asked, once that is known.
+    pub(crate) checksum: Option<u32>,
+    /// The id and the checksum of the list of writes that it came in.
+    pub(crate) list: Option<(Uuid, u32)>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -27,32 +31,43 @@ pub(crate) enum Kind {
     /// Only the registry itself repeats it, and dates it for that.
     Once,
     Dated(LogPosition),
-    /// With the checksum of what is asked, once that is known.
-    Keyed(Option<u32>),
+    Keyed,
 }
 
 impl RequestId {
+    fn new(uuid: Uuid, kind: Kind) -> Self {
+        Self { uuid, kind, checksum: None, list: None }
+    }
+
     /// For a request that its caller will not repeat.
     pub fn once() -> Self {
-        Self { uuid: Uuid::new_v4(), kind: Kind::Once }
+        Self::new(Uuid::new_v4(), Kind::Once)
     }
 
     /// For a request that was first sent after the log had reached `began`. A repeat takes effect
     /// once, or is refused with [`Error::TooOld`].
     pub fn dated(uuid: Uuid, began: LogPosition) -> Self {
-        Self { uuid, kind: Kind::Dated(began) }
+        Self::new(uuid, Kind::Dated(began))
     }
 
     /// For a request of unknown age. It is remembered for [`KEYS_KEPT`](crate::limits::KEYS_KEPT)
     /// at least, and meanwhile a different request with the same id is refused.
     pub fn keyed(uuid: Uuid) -> Self {
-        Self { uuid, kind: Kind::Keyed(None) }
+        Self::new(uuid, Kind::Keyed)
     }
 
     /// The id of one part of this request.
     #[must_use]
     pub fn part(self, uuid: Uuid) -> Self {
         Self { uuid, ..self }
+    }
+
+    /// An id for each write in `list`. Under this id, no write of a different list takes effect.
+    pub fn for_each_in(self, list: &[impl Serialize]) -> Result<Vec<Self>, Error> {
+        let id_at = |offset| Uuid::from_u128(self.uuid.as_u128().wrapping_add_signed(offset));
+        let whole = self.asking(&list)?.checksum.map(|checksum| (id_at(-1), checksum));
+        let part = |index| Self { list: whole, ..Self::new(id_at(index), self.kind) };
+        Ok((0..).take(list.len()).map(part).collect())
     }
 
     /// Whether its caller may send it again.
@@ -63,11 +78,11 @@ impl RequestId {
     /// Says what is asked, so that a repeat can be told from another request with the same key.
     /// Only the first call counts. Use it where the fact itself differs between repeats.
     pub fn asking(self, content: &impl Serialize) -> Result<Self, Error> {
-        if !matches!(self.kind, Kind::Keyed(None)) {
+        if self.checksum.is_some() || !self.may_be_repeated() {
             return Ok(self);
         }
         let encoded = encoding::to_vec(content).map_err(|error| Error::Encode(error.into()))?;
-        Ok(Self { kind: Kind::Keyed(Some(crc32fast::hash(&encoded))), ..self })
+        Ok(Self { checksum: Some(crc32fast::hash(&encoded)), ..self })
     }
 }
 

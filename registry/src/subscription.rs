@@ -3,17 +3,20 @@
 //! Nothing is queued for a subscriber, so a slow one slows no one. It gets every event that passes
 //! its filter, once and in order, or an error that says why it cannot.
 
+mod version1;
+
 use std::{
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
 };
 
+use self::version1::OldPuts;
 use crate::{
     Error, Event, Invalid, Json, Selector, Seq, Tokens,
     history::{History, Stretch, blocking},
@@ -27,6 +30,8 @@ const REST_PER_SUBSCRIBER: Duration = Duration::from_micros(30);
 /// Timers are no finer than this, so a few subscribers do not rest at all.
 const SHORTEST_REST: Duration = Duration::from_millis(2);
 const LONGEST_REST: Duration = Duration::from_millis(100);
+
+const UNMATCHED: &str = "key.unmatched";
 
 /// Which events a subscriber wants: those that pass every test given. The default passes all.
 #[derive(Clone, Default)]
@@ -69,15 +74,11 @@ impl Filter {
     fn judge_body(&self, event: &Event) -> Verdict {
         #[derive(Deserialize)]
         struct Body {
-            #[serde(default, deserialize_with = "present")]
+            #[serde(default, deserialize_with = "Json::deserialize_some")]
             value: Option<Json>,
             #[serde(default)]
             tokens: Tokens,
             previous: Option<Seq>,
-        }
-        /// A value of `null` is a value too.
-        fn present<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Json>, D::Error> {
-            Json::deserialize(from).map(Some)
         }
 
         let Some(keys) = self.keys.as_ref().filter(|keys| keys.is_filtered()) else {
@@ -109,13 +110,24 @@ pub struct Subscription {
     filter: Filter,
     cursor: Seq,
     resting_until: Option<Instant>,
+    /// Only while a filtered watch is among the events of version 1.
+    old_puts: Option<OldPuts>,
 }
 
 impl Subscription {
-    pub(crate) fn new(history: Arc<History>, after: Seq, filter: Filter) -> Result<Self, Error> {
+    pub(crate) fn new(
+        history: Arc<History>,
+        after: Seq,
+        filter: Filter,
+        last_of_version_1: Seq,
+    ) -> Result<Self, Error> {
         let subscribers = history.subscribers.fetch_add(1, Ordering::Relaxed) + 1;
         let changes = history.changes.subscribe();
-        let subscription = Self { history, changes, filter, cursor: after, resting_until: None };
+        let is_filtered = filter.keys.as_ref().is_some_and(Selector::is_filtered);
+        let old_puts =
+            (is_filtered && after < last_of_version_1).then(|| OldPuts::new(last_of_version_1));
+        let subscription =
+            Self { history, changes, filter, cursor: after, resting_until: None, old_puts };
         Invalid::at_most(limits::SUBSCRIBERS, "subscribers on this server", subscribers)?;
         subscription.filter.keys.as_ref().map_or(Ok(()), Selector::check)?;
         subscription.check().map(|()| subscription)
@@ -135,8 +147,14 @@ impl Subscription {
             }
             self.changes.mark_unchanged();
             self.check()?;
-            let Stretch { events, through } = self.scan().await?;
-            let events = self.filter_bodies(events).await?;
+            self.recall_old_puts().await?;
+            let Stretch { mut events, through } = self.scan(self.cursor).await?;
+            let last_old = self.old_puts.as_ref().map_or(Seq(0), |old| old.last);
+            let newer = events.split_off(events.partition_point(|event| event.seq <= last_old));
+            let newer = self.filter_bodies(newer).await?;
+            // This changes the subscription, so no wait may come before the cursor moves.
+            let mut events = self.filter_old_events(events, through);
+            events.extend(newer);
             let caught_up = through >= self.history.events.seq();
             self.resting_until =
                 (caught_up && through > self.cursor).then(|| self.rest()).flatten();
@@ -162,7 +180,7 @@ impl Subscription {
             match self.filter.judge_body(&event) {
                 Verdict::Passes => passed.push(event),
                 Verdict::Fails { previous: Some(put) } if self.may_have_passed(put).await? => {
-                    passed.push(event.with_kind("key.unmatched"));
+                    passed.push(event.with_kind(UNMATCHED));
                 }
                 Verdict::Fails { .. } => {}
             }
@@ -189,8 +207,8 @@ impl Subscription {
         (rest >= SHORTEST_REST).then(|| Instant::now() + rest.min(LONGEST_REST))
     }
 
-    async fn scan(&self) -> Result<Stretch, Error> {
-        let (events, after) = (&self.history.events, self.cursor);
+    async fn scan(&self, after: Seq) -> Result<Stretch, Error> {
+        let events = &self.history.events;
         if let Some(stretch) = events.scan_recent(after, |event| self.filter.admits_header(event)) {
             return Ok(stretch);
         }

@@ -71,7 +71,7 @@ pub struct Put {
     /// SEGMENT/KEY
     key: Key,
     /// JSON, or else text; - reads it from stdin
-    #[arg(allow_negative_numbers = true)]
+    #[arg(allow_hyphen_values = true, value_parser = no_option)]
     value: String,
     /// Store the value as text, even if it looks like JSON
     #[arg(long)]
@@ -172,10 +172,7 @@ impl Put {
     async fn execute(self, context: &Context, client: &Client) -> Result<()> {
         let Self { key, value, string, if_revision, tokens, lease } = self;
         let text = if value == "-" { stdin()? } else { value };
-        let value = match string {
-            true => Json::of(&text).map_err(RegistryError::Value)?,
-            false => parse_value(&text)?,
-        };
+        let value = parse_value(&text, string)?;
         let options = PutOptions { if_revision, tokens: joined(&tokens), lease };
         context.report(&client.put_with(&key, &value, &options).await?, |_| "")
     }
@@ -274,6 +271,16 @@ pub(super) fn table(entries: &[Arc<Entry>]) -> Table<5> {
         table.row([&entry.key, &entry.revision, &tokens, &or_dash(entry.lease), &entry.value]);
     }
     table
+}
+
+/// Refuses a mistyped option in place of a value. Clap's own test for a negative number would
+/// refuse `-1e-5` too.
+fn no_option(text: &str) -> Result<String, &'static str> {
+    let is_option = text.starts_with('-') && text != "-" && text.parse::<f64>().is_err();
+    match is_option && !std::env::args_os().any(|word| word == "--") {
+        true => Err("there is no such option; to store this as text, put -- before it"),
+        false => Ok(text.into()),
+    }
 }
 
 /// An unset shell variable would otherwise test nothing, and so select or delete every key.

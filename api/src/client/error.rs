@@ -16,6 +16,12 @@ pub enum ClientError {
     /// Every server failed for as long as the client's patience lasted. A write may have happened.
     #[error("no server can answer ({0}); check that most of the cluster's servers are up")]
     Unavailable(Box<ClientError>),
+    /// A server of Forte 0.1 did not understand the request.
+    #[error(
+        "the cluster still runs Forte 0.1, which does not understand this request; restart it with \
+         `forte cluster down`, which ends its jobs, and then `forte cluster up`"
+    )]
+    OldServer(#[source] ApiError),
     /// A server could not be dialled.
     #[error(transparent)]
     Dial(#[from] DialError),
@@ -66,7 +72,11 @@ impl ClientError {
             Self::Dial(error) => error.is_transient(),
             Self::Shared(error) => error.is_transient(),
             Self::Unavailable(_) | Self::Lost(_) | Self::Silent(_) => true,
-            Self::NoEndpoints | Self::Http(_) | Self::Query(_) | Self::Json(_) => false,
+            Self::OldServer(_)
+            | Self::NoEndpoints
+            | Self::Http(_)
+            | Self::Query(_)
+            | Self::Json(_) => false,
         }
     }
 }

@@ -9,7 +9,7 @@ use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Call, ClientError, Connection, doubled};
+use super::{Call, ClientError, Connection, POSITION_PATH, doubled};
 use crate::{ApiError, error::ErrorBody};
 
 /// A reply that takes longer than this makes the client check that the server is alive. Twice
@@ -91,6 +91,19 @@ impl Server {
             // hyper refuses an oversized or malformed head by itself, with no body.
             Err(_) => ApiError::new(status, "http", format!("{} says {status}", self.endpoint)),
         }))
+    }
+
+    /// Blames the server's release, if it did not understand a request and is of Forte 0.1.
+    pub async fn explain(&self, error: ClientError) -> ClientError {
+        let ClientError::Refused(refusal) = error else { return error };
+        if matches!(&*refusal.code, "invalid-body" | "invalid-query" | "unknown-path") {
+            let probe = Call::get(POSITION_PATH);
+            let answer = timeout(SPARSEST_CHECK, self.fetch(&probe)).await;
+            if matches!(answer, Ok(Err(error)) if error.code() == Some("unknown-path")) {
+                return ClientError::OldServer(refusal);
+            }
+        }
+        refusal.into()
     }
 
     async fn send(&self, call: &Call) -> Result<(Connection, Response<Incoming>), ClientError> {

@@ -120,3 +120,19 @@ async fn an_oversized_body_is_refused_and_not_retried() {
     let error = client([answering("unused").await]).fetch(call).await.unwrap_err();
     assert_eq!(error.code(), Some("too-large"));
 }
+
+#[tokio::test]
+async fn a_server_of_the_first_release_is_named_only_when_it_does_not_understand() {
+    let old = Router::new()
+        .route("/new", post(async || ApiError::invalid("invalid-body", "unknown field")))
+        .route("/same", post(async || ()))
+        .fallback(async || ApiError::not_found("unknown-path", "no such path"));
+    let current = old.clone().route(POSITION_PATH, get(async || ()));
+    let (old, current) = (client([serve(old).await]), client([serve(current).await]));
+
+    old.fetch(Call::post("/same").dated()).await.unwrap();
+    let error = old.fetch(Call::post("/new").dated()).await.unwrap_err();
+    assert!(error.to_string().contains("forte cluster down"), "{error}");
+    let error = current.fetch(Call::post("/new").dated()).await.unwrap_err();
+    assert_eq!(error.code(), Some("invalid-body"));
+}

@@ -5,7 +5,7 @@
 use forte_registry::{Invalid, raft};
 use forte_statemachine::{Limit, Rejection, SpecError};
 
-use super::{ApiError, DISK_FULL};
+use super::{ApiError, DISK_FULL, KEY_REUSED};
 
 impl From<forte_launcher::Error> for ApiError {
     fn from(error: forte_launcher::Error) -> Self {
@@ -82,7 +82,7 @@ impl From<forte_registry::Rejection> for ApiError {
             Rejection::Overflow(_) => Self::conflict("overflow", rejection),
             Rejection::TriggerExists(_) => Self::conflict("trigger-exists", rejection),
             Rejection::StaleCaller { .. } => Self::conflict("attempt-ended", rejection),
-            Rejection::RequestReused => Self::conflict("idempotency-key-reused", rejection),
+            Rejection::RequestReused => Self::conflict(KEY_REUSED, rejection),
         }
     }
 }

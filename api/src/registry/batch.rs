@@ -16,13 +16,13 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
-use uuid::Uuid;
 
 use super::commit;
 use crate::{
     ApiError, Client, ClientError,
     auth::Writer,
     client::Call,
+    error::KEY_REUSED,
     extract::Json,
     server::{Api, Routes},
 };
@@ -61,15 +61,16 @@ async fn transact_each(
     if txns.len() > MAX_TXNS {
         return Err(ApiError::too_large(format!("send at most {MAX_TXNS} transactions at once")));
     }
-    let transact = async |(txn, index)| {
-        let request = request.part(Uuid::from_u128(request.uuid.as_u128().wrapping_add(index)));
-        match commit(&api, &Writer { principal, request }, Write::Txn(txn)).await {
+    let requests = request.for_each_in(&txns)?;
+    let transact =
+        async |(txn, request)| match commit(&api, &Writer { principal, request }, Write::Txn(txn))
+            .await
+        {
             Ok(written) => Ok(Outcome::Written(written)),
-            Err(error) if error.status.is_server_error() => Err(error),
+            Err(error) if error.status.is_server_error() || error.code == KEY_REUSED => Err(error),
             Err(error) => Ok(Outcome::Refused { status: error.status.as_u16(), error }),
-        }
-    };
-    let outcomes = join_all(txns.into_iter().zip(0..).map(transact)).await;
+        };
+    let outcomes = join_all(txns.into_iter().zip(requests).map(transact)).await;
     outcomes.into_iter().collect::<Result<_, _>>().map(Json)
 }
 

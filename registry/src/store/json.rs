@@ -5,7 +5,7 @@ mod outline;
 
 use std::{cmp::Ordering, fmt, str::FromStr, sync::Arc};
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
@@ -21,6 +21,11 @@ impl Json {
     /// The JSON form of `value`.
     pub fn of(value: &impl Serialize) -> serde_json::Result<Self> {
         serde_json::value::to_raw_value(value).map(|raw| Self::on_one_line(&raw))
+    }
+
+    /// For `deserialize_with`, beside `default`: an optional field in which `null` is a value too.
+    pub fn deserialize_some<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Self>, D::Error> {
+        Self::deserialize(from).map(Some)
     }
 
     /// The JSON text.
@@ -69,7 +74,7 @@ impl FromStr for Json {
     type Err = serde_json::Error;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        serde_json::from_str(text).map(Self::on_one_line)
+        serde_json::from_str(text).map(Self::on_one_line).map_err(explain)
     }
 }
 
@@ -95,8 +100,20 @@ impl<'de> Deserialize<'de> for Json {
         if !deserializer.is_human_readable() {
             return shared_text(deserializer).map(Self);
         }
-        Box::<RawValue>::deserialize(deserializer).map(|raw| Self::on_one_line(&raw))
+        Box::<RawValue>::deserialize(deserializer)
+            .map(|raw| Self::on_one_line(&raw))
+            .map_err(explain)
     }
+}
+
+/// serde_json keeps one name for itself, and refuses it in words that mean nothing to a user.
+fn explain<E: de::Error>(error: E) -> E {
+    if !error.to_string().contains("nesting of RawValue") {
+        return error;
+    }
+    E::custom(
+        "an object's first field cannot have the reserved name $serde_json::private::RawValue",
+    )
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! Choosing keys by prefix, tokens and value.
 
+mod bare_word;
 mod version1;
 
 use std::{cmp::Ordering, fmt, str::FromStr};
@@ -115,8 +116,15 @@ const OPERATORS: [Operator; 7] = {
 };
 
 impl ValueFilter {
+    /// Refuses a new filter that is too long or probably mistyped. Parsing cannot do this, because
+    /// old logs hold such filters.
     pub(super) fn check(&self) -> Result<(), Invalid> {
-        Invalid::at_most(limits::FILTER_BYTES, "bytes in a value filter", self.text.len())
+        Invalid::at_most(limits::FILTER_BYTES, "bytes in a value filter", self.text.len())?;
+        let typed = split(&self.text).map(|(_, _, operand)| operand);
+        match typed.filter(|typed| typed.parse::<Json>().is_err()).and_then(bare_word::doubt) {
+            Some(advice) => Err(Invalid::malformed("value filter", &self.text, advice)),
+            None => Ok(()),
+        }
     }
 
     /// The same test under the rules of `version`.
@@ -153,6 +161,8 @@ impl FromStr for ValueFilter {
         let is_pointer = pointer.is_empty() || pointer.starts_with('/');
         let operand = match operand.parse() {
             Err(_) if operand.starts_with(char::is_alphanumeric) => Json::of(&operand),
+            // Version 1 took an operand with serde_json's reserved name. `check` refuses a new one.
+            Err(_) if version1::is_json(operand) => Json::of(&operand),
             json => json,
         };
         let operand = operand.ok().filter(|_| is_pointer).ok_or_else(malformed)?;
@@ -221,6 +231,21 @@ mod tests {
                 (filter.parse().unwrap(), value.parse().unwrap());
             assert_eq!(parsed.clone().under(Version::V2).admits(&json), passes, "{filter}");
             assert_eq!(parsed.under(Version::V1).admits(&json), !passes, "{filter} in version 1");
+        }
+    }
+
+    #[test]
+    fn a_bare_word_that_is_probably_a_mistake_is_refused_but_can_be_read_from_a_log() {
+        let check = |word: &str| format!("!={word}").parse::<ValueFilter>().unwrap().check();
+        let numbers = "5,0 010 5. 5..0 1_000 1.000.000 0x10 1e 10k 50% 1/2 3-5 inf ５";
+        let several = ["1e 5", "3 && <10", "3 and <4", "a or b", "a|b", "a,/b=c"];
+        for word in numbers.split(' ').chain(several) {
+            assert!(check(word).is_err(), "{word}");
+            assert_eq!(check(&format!("\"{word}\"")), Ok(()));
+        }
+        let names = "ready n01 10.0.0.1 192.168.100.200 1.2.3 2027-01-04 12:30 5f3a9c1 1e+5";
+        for word in names.split(' ').chain(["two words"]) {
+            assert_eq!(check(word), Ok(()));
         }
     }
 

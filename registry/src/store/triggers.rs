@@ -308,6 +308,16 @@ impl Store {
         }
     }
 
+    /// Fires or rearms every trigger on counters that may yet fire.
+    pub(crate) fn judge_all_counters(&mut self) {
+        let watchers = self.triggers.watchers.iter();
+        let of_counters = watchers.filter(|(subject, _)| !matches!(subject, Subject::Gate(..)));
+        let names: BTreeSet<_> = of_counters.flat_map(|(_, names)| names).cloned().collect();
+        for name in names {
+            self.judge(&name);
+        }
+    }
+
     fn judge(&mut self, name: &str) {
         let version = self.version();
         let Some(trigger) = self.triggers.by_name.get_mut(name) else { return };

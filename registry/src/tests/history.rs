@@ -24,7 +24,7 @@ fn open(dir: &Path) -> Durable<Jobs> {
 }
 
 fn command(time: u64, action: Action<Fact>) -> Bytes {
-    let guard = Some(Guard::After(0));
+    let guard = Some(Guard::dated(0));
     Command { request: Uuid::new_v4(), guard, time, action }.encode(Version::NEWEST).unwrap().into()
 }
 
@@ -63,7 +63,8 @@ fn discard(server: &Durable<Jobs>, through: Seq) {
 
 async fn replay(server: &Durable<Jobs>, after: u64) -> Result<Vec<Event>, Error> {
     let history = server.member.history.clone();
-    let mut subscription = Subscription::new(history.clone(), Seq(after), Filter::default())?;
+    let mut subscription =
+        Subscription::new(history.clone(), Seq(after), Filter::default(), Seq(0))?;
     let mut events = Vec::new();
     while subscription.cursor() < history.events.seq() {
         events.extend(subscription.next().await?);

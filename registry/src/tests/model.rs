@@ -233,7 +233,7 @@ proptest! {
             model.aim(&mut write);
             let request = Uuid::from_u128(now.into());
             let action = Action::<super::Fact>::Write(write.clone(), None, 0);
-            let guard = if now % 2 == 0 { Guard::After(0) } else { Guard::Key(7) };
+            let guard = if now % 2 == 0 { Guard::dated(0) } else { Guard::keyed(7) };
             let command = Command { request, guard: Some(guard), time: now, action };
             let logged = command.encode(Version::NEWEST).unwrap();
             let command = || Command::decode(&logged, Version::NEWEST).unwrap().1;

@@ -4,7 +4,7 @@ use uuid::Uuid;
 
 use super::{Fact, Jobs, key};
 use crate::{
-    Operation, Selector, Seq, TriggerSpec, Version, When, Write, encoding,
+    Filter, Operation, Registry, Selector, Seq, TriggerSpec, Version, When, Write, encoding,
     fold::{Action, Command, State},
     replies::Guard,
 };
@@ -12,7 +12,7 @@ use crate::{
 const CHECKSUM: u32 = 7;
 
 fn apply(state: &mut State<Jobs>, version: Version, id: u128, action: Action<Fact>) {
-    let guard = (version > Version::V1).then_some(Guard::Key(CHECKSUM));
+    let guard = (version > Version::V1).then_some(Guard::keyed(CHECKSUM));
     state.apply(version, Command { request: Uuid::from_u128(id), guard, time: 0, action });
 }
 
@@ -22,14 +22,13 @@ fn operate(operation: Operation) -> Action<Fact> {
 
 /// The events of a few writes whose outcome version 2 has changed.
 fn events_under(version: Version) -> Vec<String> {
-    let put = |value: &str| operate(Operation::put(key("a/k"), value.parse().unwrap()));
     let when = When::AtLeast { key: key("a/k"), at_least: 3 };
     let trigger = TriggerSpec { name: "t".into(), when, repeat: false, attach: None };
     let value = "=100000000000000000000".parse().ok();
     let actions = [
         Action::Write(Write::DefineTrigger(trigger), None, CHECKSUM),
-        put("3.0"),
-        put("100000000000000000001"),
+        put("a/k", "3.0"),
+        put("a/k", "100000000000000000001"),
         operate(Operation::DeleteMatching(Selector { value, ..Selector::prefix("a/") })),
     ];
     let mut state = State::default();
@@ -71,7 +70,7 @@ fn version_1_forgets_a_request_after_131072_others_and_the_rest_outlast_the_upgr
     apply(&mut state, Version::V2, 0, pass());
     apply(&mut state, Version::V2, 0, add());
     assert_eq!(state.store.seq(), end);
-    assert_eq!(state.written(Uuid::nil(), Guard::Key(CHECKSUM)).unwrap().counters, [1]);
+    assert_eq!(state.written(Uuid::nil(), Guard::keyed(CHECKSUM)).unwrap().counters, [1]);
 }
 
 #[test]
@@ -87,4 +86,63 @@ fn replicas_agree_on_the_checksum_whichever_had_a_snapshot_from_version_1() {
     }
     assert!(whole.store.journal.checksum().is_some_and(|checksum| checksum != 0));
     assert_eq!(whole.store.journal.checksum(), restored.store.journal.checksum());
+}
+
+fn put(name: &str, value: &str) -> Action<Fact> {
+    operate(Operation::put(key(name), value.parse().unwrap()))
+}
+
+#[test]
+fn a_trigger_that_only_the_new_rules_meet_fires_at_the_upgrade_and_no_other_does() {
+    let define = |name: &str, at_least| {
+        let when = When::AtLeast { key: key("a/k"), at_least };
+        let trigger = TriggerSpec { name: name.into(), when, repeat: true, attach: None };
+        Action::Write(Write::DefineTrigger(trigger), None, CHECKSUM)
+    };
+    let mut state = State::default();
+    for (id, action) in (0..).zip([define("met", 3), define("unmet", 4), put("a/k", "3.0")]) {
+        apply(&mut state, Version::V1, id, action);
+    }
+    assert_eq!(state.store.seq(), Seq(3));
+
+    apply(&mut state, Version::V2, 3, Action::Tick);
+    apply(&mut state, Version::V2, 4, Action::Tick);
+    assert!(state.store.triggers().get("met").unwrap().fired.is_some());
+    assert_eq!(state.store.seq(), Seq(4));
+}
+
+#[test]
+fn a_filter_of_version_1_replays_even_if_it_would_now_be_refused_or_read_otherwise() {
+    for filter in ["!=5,0", r#"={"$serde_json::private::RawValue":"1"}"#] {
+        let selector = Selector { value: Some(filter.parse().unwrap()), ..Selector::prefix("a/") };
+        let action = operate(Operation::DeleteMatching(selector));
+        let command = Command { request: Uuid::max(), guard: None, time: 0, action };
+        let logged = command.encode(Version::V1).unwrap();
+
+        let mut state = State::default();
+        apply(&mut state, Version::V1, 0, put("a/k", "1"));
+        state.apply(Version::V1, Command::decode(&logged, Version::NEWEST).unwrap().1);
+        assert!(state.store.keys().get("a/k").is_none(), "{filter}");
+    }
+}
+
+#[tokio::test]
+async fn a_watch_of_events_of_version_1_is_told_when_a_key_no_longer_matches() {
+    let registry = Registry::<Jobs>::in_memory();
+    let old = [("a/k", "1"), ("a/j", "0"), ("a/k", "0"), ("a/k", "2"), ("a/j", "2"), ("a/k", "1")];
+    let old = old.map(|(name, value)| (Version::V1, put(name, value)));
+    let new = [put("a/new", "0"), put("a/k", "0")].map(|action| (Version::V2, action));
+    for (id, (version, action)) in (0..).zip(old.into_iter().chain(new)) {
+        let command = Command { request: Uuid::from_u128(id), guard: None, time: 0, action };
+        registry.member.fold([(version, command)]);
+    }
+
+    let all = [(1, "key.put"), (3, "key.unmatched"), (6, "key.put"), (8, "key.unmatched")];
+    for after in 0..8 {
+        let keys = Some(Selector { value: "=1".parse().ok(), ..Selector::prefix("a/") });
+        let filter = Filter { keys, ..Filter::default() };
+        let events = registry.subscribe(Seq(after), filter).unwrap().next().await.unwrap();
+        let told: Vec<_> = events.iter().map(|it| (it.seq.0, it.header().kind)).collect();
+        assert_eq!(told, Vec::from_iter(all.into_iter().filter(|(seq, _)| *seq > after)));
+    }
 }

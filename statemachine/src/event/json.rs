@@ -49,6 +49,7 @@ fn change_in(json: &RawValue) -> serde_json::Result<Change> {
         round: u32,
         ranks: RankSet,
         deadline: Option<Time>,
+        #[serde(default, deserialize_with = "even_null")]
         data: Option<GateData>,
         request: Option<Uuid>,
     }
@@ -58,4 +59,9 @@ fn change_in(json: &RawValue) -> serde_json::Result<Change> {
     }
     let Arrived { gate, round, ranks, deadline, data, request } = Arrived::deserialize(json)?;
     Ok(Change::Arrived { gate, round, ranks, deadline, data, request })
+}
+
+/// A rank that brought `null` has brought something.
+fn even_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<GateData>, D::Error> {
+    GateData::deserialize(deserializer).map(Some)
 }

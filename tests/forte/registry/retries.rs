@@ -83,6 +83,45 @@ fn a_dated_write_counts_once_on_any_server_and_one_with_an_unknown_date_never() 
     assert_eq!(listed(&site, ""), "a/n");
 }
 
+#[test]
+fn a_retry_counts_once_whichever_try_has_a_position() {
+    let site = Site::cluster(1, 2);
+    let date = site.http().get("/v1/position").ok()["position"].take();
+    for (name, first) in [("keyed", 0), ("dated", 1)] {
+        let keyed = site.http().with("Idempotency-Key", name);
+        let dated = keyed.with("Forte-Position", date.as_str().unwrap());
+        let (tries, counter) = ([keyed, dated], format!("/v1/kv/a/{name}"));
+        for http in [&tries[first], &tries[1 - first]] {
+            assert_eq!(http.post(&counter, INCREMENT).ok()["value"], 1);
+            http.post(&counter, r#"{"increment":2}"#).refuses(409, "idempotency-key-reused");
+            assert_eq!(submit(http, &job(&site, 1, "true")), format!("/v1/jobs/{}", first + 1));
+        }
+    }
+    let empty = site.http().with("Idempotency-Key", "");
+    empty.post("/v1/kv/a/empty", INCREMENT).refuses(400, "invalid-header");
+}
+
+#[test]
+fn a_key_names_a_whole_list_of_transactions() {
+    let site = servers_only();
+    let date = site.http().get("/v1/position").ok()["position"].take();
+    let add = |key| json!({"operations": [{"increment": {"key": key, "by": 1}}]});
+    let (a, b, forbidden) = (add("a/a"), add("a/b"), add("job.x/k"));
+    let keyed = site.http().with("Idempotency-Key", "keyed");
+    let dated = site.http().with("Idempotency-Key", "dated");
+    let dated = dated.with("Forte-Position", date.as_str().unwrap());
+
+    for (http, list) in [(keyed, json!([a])), (dated, json!([forbidden, a]))] {
+        let first = http.post("/v1/txns", &list).ok();
+        for other in [json!([b]), json!([b, a]), json!([a, b]), json!([forbidden, a, b])] {
+            http.post("/v1/txns", other).refuses(409, "idempotency-key-reused");
+        }
+        assert_eq!(http.post("/v1/txns", &list).ok(), first);
+    }
+    assert_eq!(listed(&site, ""), "a/a");
+    assert_eq!(site.json("kv get a/a")["value"], 2);
+}
+
 mod slow {
     use super::*;
 

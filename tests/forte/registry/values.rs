@@ -3,7 +3,9 @@
 use super::*;
 
 /// Values that a tree of 64-bit numbers would change, or could not hold.
-const AWKWARD: [&str; 7] = [
+const AWKWARD: [&str; 9] = [
+    "null",
+    "-1e-5",
     "12e4567",
     "1.10",
     "12345678901234567890123",
@@ -19,7 +21,7 @@ fn a_key_is_shown_as_stored_by_every_reader() {
     let deep = "[".repeat(5000) + &"]".repeat(5000);
     for (seq, value) in (0..).step_by(5).zip(AWKWARD.into_iter().chain([&*deep])) {
         let printed = |command: &str| site.forte(command).finish().ok().stdout;
-        site.forte("kv put a/k --").arg(value).finish().ok();
+        site.forte("kv put a/k").arg(value).finish().ok();
         printed("trigger create t --key n/n --at-least 0 --attach a/");
         printed("kv put n/n 1");
 
@@ -64,7 +66,9 @@ fn what_a_rank_brings_to_a_gate_comes_back_as_given() {
         }
         let end = site.json("kv list")["revision"].take();
         let gates = http.get(&format!("/v1/jobs/1/gates?at={end}")).ok();
-        assert!(gates["gates"].as_array().unwrap().iter().any(|gate| gate["round"] == 7));
+        assert!(
+            gates["gates"].as_array().unwrap().iter().any(|gate| gate["round"] == AWKWARD.len())
+        );
         http.get("/v1/jobs/1/timeline").ok();
     });
 }
@@ -168,4 +172,37 @@ fn a_listing_of_several_pages_shows_no_half_of_a_transaction() {
 
     assert_eq!(listed["entries"][11]["key"], "a/z");
     assert_eq!(listed["entries"][0]["value"], listed["entries"][11]["value"]);
+}
+
+#[test]
+fn a_mistyped_number_in_a_filter_is_refused_wherever_it_is_given() {
+    let site = servers_only();
+    shell(&site, "forte kv put q/n 5; forte kv put q/text 5,0");
+    for command in ["kv delete --prefix q/", "kv list q/", "kv watch q/", "kv watch q/ --current"] {
+        for test in ["!=5,0", ">=3 && <10", "<010"] {
+            site.forte(command).args(["--where", test]).finish().exits(2).says("double quotes");
+        }
+    }
+    let http = site.http();
+    http.get("/v1/kv?where=!=1e+5").refuses(400, "malformed");
+    let guarded = json!({"conditions": [{"key": "q/n", "where": "!=5,0"}], "operations": []});
+    http.post("/v1/txn", guarded).refuses(400, "malformed");
+    let reserved = r#"{"$serde_json::private::RawValue":"1"}"#;
+    site.forte("kv put q/k").arg(reserved).finish().exits(2).says("reserved name");
+    site.forte("kv delete --prefix q/ --where").arg(format!("!={reserved}")).finish().exits(2);
+    assert_eq!(listed(&site, "q/"), "q/n q/text");
+    assert_eq!(listed(&site, r#"q/ --where '="5,0"'"#), "q/text");
+}
+
+#[test]
+fn text_is_told_from_broken_json_and_from_a_mistyped_option() {
+    let site = Site::standalone();
+    let script = r#"forte gate wait g --data '[::1]:8080'
+        forte gate wait g --string --data '[1]'
+        forte kv put a/k '[INFO] started'; forte kv get a/k
+        forte kv put a/k -- --text; forte kv get a/k
+        for bad in '[1,2' '[a,b]' '[{"a":1}}' --strnig; do forte kv put a/k "$bad" || echo $?; done"#;
+    let printed = site.run("-n 1", script).finish().ok().stdout;
+    let gates = "{\"0\":\"[::1]:8080\"}\n{\"0\":\"[1]\"}\n";
+    assert_eq!(printed, format!("{gates}[INFO] started\n--text\n2\n2\n2\n2\n"));
 }

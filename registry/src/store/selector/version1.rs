@@ -9,6 +9,11 @@ use serde_json::{Number, Value};
 
 use crate::Json;
 
+/// Whether version 1 read this operand as JSON.
+pub fn is_json(operand: &str) -> bool {
+    serde_json::from_str::<Value>(operand).is_ok()
+}
+
 /// As [`Json::compare_part`], with the operand as it was typed.
 pub fn compare_part(value: &Json, pointer: &str, operand: &str) -> Option<Option<Ordering>> {
     let operand = serde_json::from_str(operand).unwrap_or_else(|_| Value::from(operand));
