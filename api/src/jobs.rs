@@ -19,7 +19,6 @@ use forte_statemachine::{
     Exit, Failure, GateName, Job, JobId, JobSpec, RankSet, Signal, Step, Summary, Time,
     placement::{AppPlan, Mapper, Plan},
 };
-use futures_util::future::OptionFuture;
 use http::{HeaderName, StatusCode, header};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -73,10 +72,11 @@ pub struct JobView {
     /// Every child job that it has had.
     pub children: Vec<JobId>,
     /// What is missing from an ended job's output: each has `job`, `attempt`, `node` and a `gap`.
-    /// The nodes are asked only when the job is fetched without `at` or `wait`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schema(value_type = Option<Vec<Object>>)]
-    pub missing_output: Option<Vec<MissingOutput>>,
+    /// It is left out if nothing is. The nodes are asked only when the job is fetched without `at`
+    /// or `wait`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = Vec<Object>)]
+    pub missing_output: Vec<MissingOutput>,
     /// What was submitted, less the environment.
     #[schema(value_type = JobSpec)]
     pub spec: Arc<JobSpec>,
@@ -104,7 +104,7 @@ impl JobView {
             held: job.held.clone(),
             checkpoint: job.checkpoint.clone(),
             children: job.children.clone(),
-            missing_output: None,
+            missing_output: Vec::new(),
             spec: job.spec.clone(),
         }
     }
@@ -222,7 +222,7 @@ async fn get_job(
         (None, false) => {
             let look = |job: &Job| (JobView::of(job), output::missing(api.runtime.clone(), job));
             let (view, missing) = api.job(&principal, id, None, look).await?;
-            JobView { missing_output: OptionFuture::from(missing).await, ..view }
+            JobView { missing_output: missing.await, ..view }
         }
     };
     Ok(Json(view))

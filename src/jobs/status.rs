@@ -109,7 +109,7 @@ fn heading(job: &JobView) -> String {
         lines.extend(failure.iter().map(|failure| format!("attempt {attempt}: {failure}")));
     }
     lines.extend(job.failures.iter().map(|failure| format!("failure: {}", describe(failure))));
-    lines.extend(job.missing_output.iter().flatten().map(|gap| format!("missing {gap}")));
+    lines.extend(job.missing_output.iter().map(|gap| format!("missing {gap}")));
     plain_lines(&lines.join("\n")) + "\n"
 }
 

@@ -41,16 +41,13 @@ impl fmt::Display for MissingOutput {
 }
 
 /// Asks the nodes on which `job` wrote anything what they lack, if it has ended.
-pub fn missing(
-    runtime: Runtime,
-    job: &Job,
-) -> Option<impl Future<Output = Vec<MissingOutput>> + use<>> {
-    let mut spools = job.ended.map(|_| Outline::of(job).spools)?;
+pub fn missing(runtime: Runtime, job: &Job) -> impl Future<Output = Vec<MissingOutput>> + use<> {
+    let mut spools = job.ended.map(|_| Outline::of(job).spools).unwrap_or_default();
     spools.retain(|(_, expected)| !expected.is_reached(0));
-    Some(async move {
+    async move {
         let checks = spools.into_iter().map(|(origin, expected)| check(&runtime, origin, expected));
         join_all(checks).await.into_iter().flatten().collect()
-    })
+    }
 }
 
 async fn check(runtime: &Runtime, origin: Origin, expected: Expected) -> Option<MissingOutput> {

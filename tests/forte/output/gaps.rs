@@ -24,7 +24,7 @@ fn assert_only_node2_is_missing(site: &Site, reason: &str) {
     assert_eq!((&missing["node"], &missing["gap"]["reason"]), (&"node2".into(), &reason.into()));
     let page = site.http().get("/v1/jobs/1/output").ok();
     assert!(page["entries"].as_array().unwrap().contains(missing), "{page}");
-    assert_eq!(site.json("status 2")["missing_output"], serde_json::json!([]));
+    assert_eq!(site.json("status 2").get("missing_output"), None);
 }
 
 #[test]

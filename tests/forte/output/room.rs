@@ -25,7 +25,7 @@ fn print(site: &Site, megabytes: u32) -> u64 {
 fn assert_kept(site: &Site, job: u64, megabytes: u32) {
     let logs = site.forte(&format!("logs {job}")).finish().ok();
     assert_counted(logs.stdout.lines(), 1, megabytes * MEGABYTE);
-    assert_eq!(site.json(&format!("status {job}"))["missing_output"], serde_json::json!([]));
+    assert_eq!(site.json(&format!("status {job}")).get("missing_output"), None);
 }
 
 #[test]
