@@ -45,7 +45,7 @@ pub const OUTPUT: &[Opt] = &[
         |d, _| set(&mut d.spec.io.merge_stderr, true)),
     opt("pty", "", "Give each rank a pseudo-terminal as its stdout",
         |d, _| set(&mut d.spec.io.pty, true)),
-    opt("no-pty", "", "Give even Open MPI programs a pipe, which is faster but buffers lines",
+    opt("no-pty", "", "Give even Open MPI programs a pipe: faster, but buffers lines",
         |d, _| set(&mut d.spec.io.auto_pty, AutoPty::Never)),
     opt("output", "LIST", "Any of tag, tag-detailed, timestamp, xml, merge and dir=DIR", |d, v| {
         let known = [
