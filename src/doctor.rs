@@ -12,7 +12,7 @@ use std::{
 use forte_launcher::{
     resources::read_hostfile,
     starters::{Failure, Outpost},
-    system::{OWN_PROGRAM, ProcessTable, Role, own_program, own_program_path},
+    system::{OWN_PROGRAM, ProcessTable, Role, missing_features, own_program, own_program_path},
 };
 use forte_statemachine::{NodeState, placement::hostfile};
 use rustix::{
@@ -103,6 +103,7 @@ impl Doctor {
         let mut checks = vec![
             check("trial job", trial_job().await),
             check("clusters", cluster_support(&cluster_dir.unwrap_or_else(env::temp_dir))),
+            check("optional calls", optional_calls()),
             check("/proc", process_table()),
             check("loopback", loopback()),
             check("open files", limit(Resource::Nofile, "-n")),
@@ -173,6 +174,14 @@ fn cluster_support(directory: &Path) -> (State, String) {
     match machine::require(Role::Cluster).and_then(|()| Home::at(directory)?.check_locks()) {
         Ok(()) => (State::Ok, format!("one can run in {}", directory.display())),
         Err(error) => (State::Warning, error.to_string()),
+    }
+}
+
+fn optional_calls() -> (State, String) {
+    let missing = missing_features().map(|(call, feature)| format!("{feature} needs {call}"));
+    match missing.reduce(|one, other| one + "; " + &other) {
+        Some(missing) => (State::Warning, format!("some are refused: {missing}")),
+        None => (State::Ok, "none that a feature needs is refused".into()),
     }
 }
 

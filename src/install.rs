@@ -55,6 +55,11 @@ pub fn man_pages(dir: &Path) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// A file system without links gives the same errors as a filter, so this only names the call.
+fn name_symlink(error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("symlink: {error}"))
+}
+
 /// Makes all of the links or, if another program has one of the names, none.
 pub fn links(dir: &Path) -> Result<ExitCode> {
     let binary =
@@ -69,7 +74,7 @@ pub fn links(dir: &Path) -> Result<ExitCode> {
     }
     let make = || -> io::Result<()> {
         fs::create_dir_all(dir)?;
-        missing.iter().try_for_each(|link| symlink(&binary, link))
+        missing.iter().try_for_each(|link| symlink(&binary, link).map_err(name_symlink))
     };
     make().map_err(Error::io(format!("make links in {}", dir.display())))?;
     Ok(ExitCode::SUCCESS)

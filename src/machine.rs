@@ -36,6 +36,10 @@ pub fn require(role: Role) -> Result<()> {
     lift_limits();
     let descriptors = if role == Role::Cluster { 64 } else { 32 };
     raise(Resource::Nofile, descriptors, 1)?;
+    if matches!(role, Role::Job | Role::Cluster) {
+        // Starting a process opens it too, but that error would name no path.
+        std::fs::File::open("/dev/null").map_err(Error::io("open /dev/null"))?;
+    }
     if role == Role::Cluster {
         raise(Resource::Fsize, CLUSTER_FILE_BYTES, 1024)?;
         raise(Resource::As, CLUSTER_MEMORY_BYTES, 1024)?;

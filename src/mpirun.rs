@@ -36,6 +36,8 @@ pub enum Flavor {
     Run,
     /// `forte mpirun`, which has Open MPI's default binding.
     Mpirun,
+    /// `forte torchrun`, which heeds none of the variables that steer MPI's launchers.
+    Torchrun,
 }
 
 /// A job, and what the client is to do around it.

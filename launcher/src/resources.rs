@@ -24,7 +24,7 @@ pub use self::{
     files::{
         ResourceError, default_hostfile, read_fault_groups, read_hostfile, read_rankfile, read_text,
     },
-    limits::{RankLimits, lift_limits, soft_limits},
+    limits::{RankLimits, lift_limits, pass_on_limits, soft_limits},
     names::{host_name, interfaces, is_this_host},
     user_variables::user_variables,
     variables::SENT_VARIABLES,
@@ -47,6 +47,7 @@ pub fn this_machine(name: NodeName, with_hardware: bool) -> NodeSpec {
     let mut node = hardware.unwrap_or_else(|| NodeSpec::new(name, limit));
     node.slots = node.slots.min(limit);
     node.thread_slots = Some(limit);
+    node.cannot_bind = crate::system::refuses_binding();
     node.resources.extend(Some((GPU.into(), devices::gpu_count())).filter(|&(_, count)| count > 0));
     node
 }

@@ -9,7 +9,7 @@ mod limits;
 mod procfs;
 
 pub use self::{
-    calls::{Refused, Role, check_calls, lock_refused, refused},
+    calls::{Refused, Role, check_calls, lock_refused, missing_features, refused, refuses_binding},
     descriptors::open_descriptors,
     interfaces::ipv4_interfaces,
     limits::{limit_hint, limit_text},

@@ -9,7 +9,7 @@ use std::{
 
 use forte_launcher::{
     node,
-    resources::SENT_VARIABLES,
+    resources::{SENT_VARIABLES, pass_on_limits},
     system::{open_descriptors, own_program_path, refused},
 };
 use rustix::process::Signal;
@@ -66,7 +66,7 @@ impl Member {
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(self.home.create_file(STDERR_FILE)?);
-        let process = detach(&mut command)
+        let process = detach(pass_on_limits(&mut command))
             .spawn()
             .map_err(name_setsid)
             .map_err(Error::io(format!("start {}", self.name)))?;

@@ -34,6 +34,8 @@ pub struct Draft {
     pub variables: Variables,
     pub stdin: Option<Stdin>,
     pub app_file: Option<PathBuf>,
+    /// Whether the options being read are on a program's line in an app file.
+    pub on_app_line: bool,
     pub ssh_args: Option<String>,
     pub hosts: hosts::Options,
 }
@@ -60,7 +62,9 @@ impl Draft {
         if flavor == Flavor::Mpirun {
             draft.spec.io.auto_pty = AutoPty::PossiblyOpenMpi;
         }
-        options::apply_environment(&mut draft)?;
+        if flavor != Flavor::Torchrun {
+            options::apply_environment(&mut draft)?;
+        }
         for segment in segments {
             draft.apply(segment)?;
             match draft.app_file.take() {
@@ -89,6 +93,7 @@ impl Draft {
     fn read_app_file(&mut self, path: PathBuf) -> Result<(), UsageError> {
         let Program { app, variables, inherit_only, .. } = self.program.clone();
         words::read_app_file(&path, |segment| {
+            self.on_app_line = !segment.argv.is_empty();
             self.apply(segment)?;
             if self.app_file.is_some() {
                 return Err(UsageError::Conflict("an app file cannot name another"));

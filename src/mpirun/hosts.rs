@@ -60,8 +60,7 @@ pub fn resolve(draft: &mut Draft, on_cluster: bool) -> Result<Vec<DeclaredNode>,
                      give -n or --host to run in that part",
                 ));
             }
-            Some(allocation) => allocation.nodes.clone(),
-            None => default_hosts(options, plan)?,
+            _ => default_hosts(options, plan, allocation.as_ref())?,
         };
     }
     if job.is_empty() && !options.added.is_empty() {
@@ -146,21 +145,38 @@ fn union(options: &Options, programs: &[Program], own: &[Vec<DeclaredNode>]) -> 
     all
 }
 
-/// The default hostfile, or else the hosts of a rankfile or sequence, or else this machine.
-fn default_hosts(options: &Options, plan: &Plan) -> Result<Vec<DeclaredNode>, UsageError> {
-    let mut hosts = resources::default_hostfile(options.default_file.as_deref())?;
-    if hosts.is_empty() {
-        let lines = plan.rankfile.iter().filter(|line| line.relative_host().is_none());
-        let names = lines.map(|line| &line.host).chain(&plan.sequence);
-        if !names.clone().all(|name| resources::is_this_host(name.as_str())) {
-            hosts = hostfile::merge(names.map(|name| Host::new(name.clone(), Some(1)).into()));
+/// The allocation, or else the default hostfile's hosts, or else the implied ones. The hosts
+/// that the default hostfile excludes are left out of any of these.
+fn default_hosts(
+    options: &Options,
+    plan: &Plan,
+    allocation: Option<&Allocation>,
+) -> Result<Vec<DeclaredNode>, UsageError> {
+    let file = resources::default_hostfile(options.default_file.as_deref())?;
+    let hosts = match allocation {
+        Some(allocation) => file.allowed(allocation.nodes.clone(), resources::is_this_host),
+        None if file.lists_no_host() => {
+            file.allowed(implied_hosts(options, plan), resources::is_this_host)
         }
-    }
+        None => file.hosts(resources::is_this_host),
+    };
     if hosts.is_empty() {
-        let elastic = options.added.is_empty();
-        hosts.push(DeclaredNode { elastic, ..Host::new("localhost", None).into() });
+        return Err(UsageError::Conflict(
+            "the default hostfile's ^ lines leave no host; name one with --host",
+        ));
     }
     Ok(hosts)
+}
+
+/// The hosts of a rankfile or sequence, or else this machine.
+fn implied_hosts(options: &Options, plan: &Plan) -> Vec<DeclaredNode> {
+    let lines = plan.rankfile.iter().filter(|line| line.relative_host().is_none());
+    let names = lines.map(|line| &line.host).chain(&plan.sequence);
+    if names.clone().all(|name| resources::is_this_host(name.as_str())) {
+        let elastic = options.added.is_empty();
+        return vec![DeclaredNode { elastic, ..Host::new("localhost", None).into() }];
+    }
+    hostfile::merge(names.map(|name| Host::new(name.clone(), Some(1)).into()))
 }
 
 /// Gives this host one name, so that its slots and cores are not counted twice. A scheduler

@@ -82,7 +82,7 @@ fn dashed(name: &str) -> String {
 
 pub fn help(flavor: Flavor) -> String {
     let (command, binding) = match flavor {
-        Flavor::Run => ("run", "Ranks are bound only if an option asks for it."),
+        Flavor::Run | Flavor::Torchrun => ("run", "Ranks are bound only if an option asks for it."),
         Flavor::Mpirun => ("mpirun", "Ranks are bound as under Open MPI."),
     };
     let mut text = format!(

@@ -120,8 +120,8 @@ impl Torchrun {
         args.push("script".into());
         let line = CommandLine::split(&args)?;
         let mut invocation = match place {
-            Where::Here => line.invocation_here(Flavor::Run)?,
-            Where::Nodes(_) | Where::EveryHost => line.invocation(Flavor::Run)?,
+            Where::Here => line.invocation_here(Flavor::Torchrun)?,
+            Where::Nodes(_) | Where::EveryHost => line.invocation(Flavor::Torchrun)?,
         };
         let argv: Vec<_> = self.argv()?.into_iter().map(Into::into).collect();
         invocation.spec.apps.iter_mut().for_each(|app| app.argv.clone_from(&argv));

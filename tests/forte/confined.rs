@@ -141,3 +141,13 @@ fn assert_names(outcome: Outcome, text: &str) {
     let Err(failure) = outcome else { panic!("it worked, and was to fail with {text:?}") };
     assert!(!failure.says(text).stderr.contains("panicked"));
 }
+
+#[test]
+#[ignore = "needs root, to mount"]
+fn a_missing_null_device_is_named() {
+    let confined =
+        Confined::behind("unshare --mount sh -c 'mount -t tmpfs none /dev && exec \"$@\"' sh");
+    assert_names(confined.plain_job(), "/dev/null");
+    assert_names(confined.cluster_life(), "/dev/null");
+    assert!(confined.forte("doctor").finish().exits(1).stdout.contains("/dev/null"));
+}

@@ -199,3 +199,13 @@ fn typed_once_it_uses_every_listed_host_and_finds_rank_0s_address() {
     let done = hosts.forte("login", &line).finish().ok();
     assert_eq!(done.sorted_lines(), ["0/4 1", "0/4 1", "1/4 0", "1/4 0"]);
 }
+
+#[test]
+fn the_variables_of_mpi_launchers_do_not_steer_the_job() {
+    let site = Site::standalone();
+    let script = "grep Cpus_allowed_list /proc/self/status";
+    let mut run = torchrun(&site, "--standalone", script);
+    run.env("OMPI_MCA_hwloc_base_cpu_list", "0").env("OMPI_MCA_orte_rankfile", "missing");
+    run.env("OMPI_MCA_rmaps_base_mapping_policy", "core").env("MPIEXEC_TIMEOUT", "never");
+    assert_eq!(run.finish().ok().stdout, site.shell(script).finish().ok().stdout);
+}

@@ -1,9 +1,12 @@
 //! The receiving side. Below a destination, every step is taken by descriptor and follows no link.
 
 use std::{
-    fs::{self, File, Permissions},
+    fs::{self, File},
     io::{self, Read},
-    os::{fd::OwnedFd, unix::fs::PermissionsExt},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::PermissionsExt,
+    },
     path::{Component, Path},
 };
 
@@ -55,7 +58,7 @@ fn place(root: &Path, entry: &Entry, stream: &mut impl Read) -> Result<(), Error
             return Ok(());
         }
         // Its owner must be able to fill it.
-        let keep_mode = |made| Ok(fchmod(made, Mode::from_raw_mode(mode | 0o700))?);
+        let keep_mode = |made| set_mode(made, mode | 0o700);
         return descend(root, path).and_then(keep_mode).map_err(failed);
     };
     let mut contents = stream.take(digest.size);
@@ -71,7 +74,7 @@ fn place(root: &Path, entry: &Entry, stream: &mut impl Read) -> Result<(), Error
         if Digest::copying(contents, &file)? != *digest {
             return Ok(false);
         }
-        file.set_permissions(Permissions::from_mode(mode))?;
+        set_mode(&file, mode)?;
         // A program cannot be executed while it is open for writing.
         drop(file);
         renameat(&directory, &draft, &directory, name)?;
@@ -80,6 +83,11 @@ fn place(root: &Path, entry: &Entry, stream: &mut impl Read) -> Result<(), Error
     let written = write();
     let _ = unlinkat(&directory, &draft, AtFlags::empty());
     written.map_err(failed)?.then_some(()).ok_or(Error::Damaged(whole))
+}
+
+fn set_mode(file: impl AsFd, mode: u32) -> io::Result<()> {
+    fchmod(file, Mode::from_raw_mode(mode))
+        .map_err(|errno| io::Error::other(format!("fchmod: {errno}")))
 }
 
 fn is_already(path: &Path, mode: u32, digest: &Digest) -> bool {

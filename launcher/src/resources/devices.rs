@@ -7,7 +7,7 @@ use forte_statemachine::{
     placement::{GPU, NodeShare},
 };
 
-use super::variables;
+use super::variables::{self, Variables};
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";
@@ -84,19 +84,35 @@ fn listed(sole_job: Option<&JobSpec>) -> Vec<String> {
     sole_job.and_then(users_gpus).or_else(granted).unwrap_or_default()
 }
 
-/// Says so if `share` has more GPUs than this node's list. The others may be another job's.
-pub fn check_devices(share: &NodeShare, sole_job: Option<&JobSpec>) -> Result<(), String> {
-    let devices = (0..share.ranks.len()).flat_map(|local_rank| share.devices(local_rank));
-    let gpus = devices.filter(|(resource, _)| *resource == GPU);
-    let Some(last) = gpus.filter_map(|(_, gpus)| gpus.last()).max() else {
-        return Ok(());
-    };
-    match listed(sole_job).len() {
-        count if count == 0 || count > last as usize => Ok(()),
-        count => Err(format!(
+/// Says so if one of `local_ranks` would get a GPU beyond this node's list, or beyond the list in
+/// its program's `variables`. Such a GPU may be another job's.
+pub fn check_devices(
+    share: &NodeShare,
+    local_ranks: impl Iterator<Item = u32>,
+    variables: &Variables,
+    sole_job: Option<&JobSpec>,
+) -> Result<(), String> {
+    let devices = local_ranks.flat_map(|local_rank| share.devices(local_rank));
+    let mut gpus = CpuSet::new();
+    devices.filter(|(resource, _)| *resource == GPU).for_each(|(_, own)| gpus.extend_with(&own));
+    let Some(last) = gpus.last() else { return Ok(()) };
+    let listed = listed(sole_job);
+    if (1..=last as usize).contains(&listed.len()) {
+        return Err(format!(
             "more GPUs are declared for this node than it may use: its environment lists only \
-             {count}; lower gpus=N, or leave it out"
+             {}; lower gpus=N, or leave it out",
+            listed.len()
+        ));
+    }
+    let variable = |name: &str| Some(variables.get(OsStr::new(name))?.to_str()?.to_owned());
+    let Some(allowed) = visible(variable, amd_gpus() > 0) else { return Ok(()) };
+    match gpus.iter().map(|gpu| device_name(gpu, &listed)).find(|gpu| !allowed.contains(gpu)) {
+        Some(gpu) => Err(format!(
+            "--gpus-per-rank would hand out GPU {gpu}, but the job's {CUDA} or a variable like it \
+             allows only \"{}\"; unset that, or leave out --gpus-per-rank",
+            allowed.join(",")
         )),
+        None => Ok(()),
     }
 }
 
@@ -127,8 +143,11 @@ fn gpu_variables(devices: &CpuSet, granted: &[String]) -> Vec<(String, String)> 
 }
 
 fn list(devices: &CpuSet, names: &[String]) -> String {
-    let name = |device: u32| names.get(device as usize).cloned().unwrap_or(device.to_string());
-    devices.iter().map(name).collect::<Vec<_>>().join(",")
+    devices.iter().map(|device| device_name(device, names)).collect::<Vec<_>>().join(",")
+}
+
+fn device_name(device: u32, names: &[String]) -> String {
+    names.get(device as usize).cloned().unwrap_or(device.to_string())
 }
 
 #[cfg(test)]

@@ -9,8 +9,14 @@ use std::{
 
 use forte_statemachine::{
     NodeName,
-    placement::{DeclaredNode, InputError, LineError, RankEntry, hostfile, rankfile},
+    placement::{
+        DeclaredNode, InputError, LineError, RankEntry,
+        hostfile::{self, Hostfile},
+        rankfile,
+    },
 };
+
+use super::is_this_host;
 
 /// A rankfile for a million ranks is about half of this.
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -65,16 +71,27 @@ fn read<T>(
     path: &Path,
     parse: fn(&str) -> Result<Vec<T>, LineError>,
 ) -> Result<Vec<T>, ResourceError> {
-    match parse(&read_text(kind, path)?) {
-        Ok(entries) if entries.is_empty() => Err(ResourceError::Empty { kind, path: path.into() }),
-        Ok(entries) => Ok(entries),
-        Err(error) => Err(ResourceError::Line { kind, path: path.into(), error: error.into() }),
+    match parse_file(kind, path, parse)? {
+        entries if entries.is_empty() => Err(ResourceError::Empty { kind, path: path.into() }),
+        entries => Ok(entries),
     }
+}
+
+fn parse_file<T>(
+    kind: &'static str,
+    path: &Path,
+    parse: fn(&str) -> Result<T, LineError>,
+) -> Result<T, ResourceError> {
+    parse(&read_text(kind, path)?).map_err(|error| ResourceError::Line {
+        kind,
+        path: path.into(),
+        error: error.into(),
+    })
 }
 
 /// A hostfile's entries, at least one, with repeats not yet merged.
 pub fn read_hostfile(path: &Path) -> Result<Vec<DeclaredNode>, ResourceError> {
-    read("hostfile", path, hostfile::parse)
+    read("hostfile", path, |text| Ok(hostfile::parse(text)?.hosts(is_this_host)))
 }
 
 /// A rankfile's entries, at least one.
@@ -87,10 +104,10 @@ pub fn read_fault_groups(path: &Path) -> Result<Vec<Vec<NodeName>>, ResourceErro
     read("list of fault groups", path, hostfile::parse_fault_groups)
 }
 
-/// The entries of the hostfile for jobs that name no hosts; none if it has only comments.
+/// The hostfile for jobs that name no hosts; an empty one if there is none.
 ///
 /// That file is `named`, or else the one in a variable, the user's or the machine's.
-pub fn default_hostfile(named: Option<&Path>) -> Result<Vec<DeclaredNode>, ResourceError> {
+pub fn default_hostfile(named: Option<&Path>) -> Result<Hostfile, ResourceError> {
     let variable = |name: &str| env::var_os(name).filter(|set| !set.is_empty()).map(PathBuf::from);
     let variables = [
         "FORTE_HOSTFILE",
@@ -104,8 +121,8 @@ pub fn default_hostfile(named: Option<&Path>) -> Result<Vec<DeclaredNode>, Resou
         paths.into_iter().find(|path| path.exists())
     };
     let named = named.map(PathBuf::from).or_else(|| variables.into_iter().find_map(variable));
-    match named.or_else(standard).filter(|path| path != "none").map(|path| read_hostfile(&path)) {
-        None | Some(Err(ResourceError::Empty { .. })) => Ok(Vec::new()),
-        Some(entries) => entries,
+    match named.or_else(standard).filter(|path| path != "none") {
+        Some(path) => parse_file("hostfile", &path, hostfile::parse),
+        None => Ok(Hostfile::default()),
     }
 }

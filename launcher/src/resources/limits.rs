@@ -1,6 +1,6 @@
 //! Resource limits: the submitter's are for ranks, and Forte's own processes take the hard ones.
 
-use std::sync::LazyLock;
+use std::{os::unix::process::CommandExt, process::Command, sync::LazyLock};
 
 use forte_statemachine::{LimitKind, SoftLimits};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -64,6 +64,19 @@ pub fn lift_limits() {
             // If this is refused, the process goes on within the limit that it has.
             let _ = setrlimit(entry.resource, Rlimit { current: own.maximum, ..*own });
         }
+    }
+}
+
+/// Has another process of Forte's start with the limits that this one started with. It would
+/// otherwise take the lifted ones for the user's, and give those to ranks.
+#[allow(unsafe_code, reason = "the standard library has no other way to set a child's limits")]
+pub fn pass_on_limits(command: &mut Command) -> &mut Command {
+    let changes = RankLimits::on_this_node(&SoftLimits::default()).changes;
+    // SAFETY: between fork and exec the closure only makes system calls, and allocates nothing.
+    unsafe {
+        command.pre_exec(move || {
+            Ok(changes.iter().try_for_each(|&(resource, limit)| setrlimit(resource, limit))?)
+        })
     }
 }
 

@@ -29,6 +29,7 @@ fn changed(own: &Variables, ancestors: impl Iterator<Item = Variables>) -> Vec<O
     // salloc runs its command where it was typed, and sets only Slurm's own variables.
     let is_under_salloc = get(own, "SLURM_JOB_ID").is_some()
         && ["SLURMD_NODENAME", "FORTE_RANK"].iter().all(|name| get(own, name).is_none());
+    let is_in_rank = get(own, "FORTE_RANK").is_some();
     let mut first = None;
     for ancestor in ancestors {
         let is_inside = IDENTITY.iter().all(|name| get(&ancestor, name) == get(own, name));
@@ -44,10 +45,11 @@ fn changed(own: &Variables, ancestors: impl Iterator<Item = Variables>) -> Vec<O
         let is_changed = first.as_ref().is_some_and(|first| first.get(name) != value);
         match value.filter(|_| is_gpu_list(name)) {
             Some(list) if is_under_salloc => is_changed || count(list) > 0,
-            // A script that ends with `exec forte` has left nothing to compare with.
-            Some(list) if first.is_none() => match granted_gpus(own) {
-                Some(granted) => granted != count(list),
-                None => get(own, "FORTE_RANK").is_some(),
+            // After an `exec`, the script's first environment is gone, and `first` is a later one
+            // or none. Inside a rank, a shorter list than Slurm's may be the rank's share.
+            Some(list) if first.is_none() || !is_in_rank => match granted_gpus(own) {
+                Some(granted) => is_changed || granted != count(list),
+                None => is_changed || is_in_rank,
             },
             _ => is_changed && !(is_under_salloc && name.as_bytes().starts_with(b"SLURM_")),
         }
@@ -99,6 +101,8 @@ mod tests {
         let own = "SLURM_JOB_ID=5 SLURMD_NODENAME=n1 SLURM_JOB_GPUS=2,3 A=1 \
             CUDA_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES=0,1";
         assert_eq!(users(own, &["OF_SLURMD=1"]), ["CUDA_VISIBLE_DEVICES"]);
+        let wrapper_shell = own;
+        assert_eq!(users(own, &[wrapper_shell, "OF_SLURMD=1"]), ["CUDA_VISIBLE_DEVICES"]);
     }
 
     #[test]

@@ -88,6 +88,11 @@ pub(crate) fn tells_place(name: &OsStr) -> bool {
     is_in(OF_HOST, name) || is_in(OF_SLURM_TASK, name)
 }
 
+/// Whether the list has only numbers. An id such as `GPU-8f2c...` means nothing on another node.
+fn is_numbered(list: &OsStr) -> bool {
+    list.to_string_lossy().split(',').all(|entry| entry.trim().parse::<u32>().is_ok())
+}
+
 fn describes_node(name: &OsStr) -> bool {
     is_gpu_list(name) || is_in(GRANTS, name) || is_in(OF_SLURM_TASK, name)
 }
@@ -164,9 +169,13 @@ pub(crate) fn for_app(spec: &JobSpec, app: &App, node: &Variables) -> Variables 
         let is_steps = || step.as_ref().is_some_and(|step| step.decides(name));
         (describes_node(name) || is_steps()) && !users.contains(name)
     };
+    // No scheduler has spoken for such a node, and ranks without a list would see every GPU.
+    let keeps_gpu_lists = is_login && !node.keys().any(|name| is_gpu_list(name));
 
     all.retain(|name, value| {
-        if !is_in(OF_HOST, name) {
+        if keeps_gpu_lists && is_gpu_list(name) && is_numbered(value) {
+            return true;
+        } else if !is_in(OF_HOST, name) {
             return !is_nodes(name);
         } else if spec.user_variables.is_some() && users.contains(&**name) {
             return true;

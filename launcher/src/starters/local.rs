@@ -11,7 +11,10 @@ use futures_util::{
 use super::{
     Failure, Launch, OUTPOST_COMMAND, Options, Outcome, Outpost, Starter, process::Process,
 };
-use crate::{resources::is_this_host, system::own_program_path};
+use crate::{
+    resources::{is_this_host, pass_on_limits},
+    system::own_program_path,
+};
 
 pub(super) struct Local;
 
@@ -42,7 +45,7 @@ async fn start(node: &DeclaredNode, launch: &Launch) -> Outcome {
     let host = &node.host.name;
     let mut command = std::process::Command::new(own_program_path().unwrap_or_default());
     // This process may have been called as `mpirun`.
-    command.arg0("forte").arg(OUTPOST_COMMAND);
+    pass_on_limits(&mut command).arg0("forte").arg(OUTPOST_COMMAND);
     let (process, pipes) = Process::spawn(command.into(), host.as_str(), &launch.observer)
         .map_err(|cause| Failure::of(host, cause))?;
     Outpost::behind(process, pipes, host, launch).await?.hand_over().await

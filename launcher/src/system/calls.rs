@@ -25,11 +25,17 @@ pub enum Role {
 #[derive(Debug, thiserror::Error)]
 #[error(
     "this machine refuses the system call {call}, which Forte needs: {cause}; \
-     allow it in the container's or service's seccomp filter"
+     allow it in the container's or service's seccomp filter{}",
+    other_advice(.call)
 )]
 pub struct Refused {
     call: &'static str,
     cause: io::Error,
+}
+
+/// Lustre gives the same error for a lock as a filter does.
+fn other_advice(call: &str) -> &'static str {
+    if call == "flock" { ", and on Lustre, use a local disk or mount with `-o flock`" } else { "" }
 }
 
 /// For `map_err`: names `call`, if the error says that it is forbidden or unknown.
@@ -128,6 +134,45 @@ const OLDER_PROBES: &[Probe] = &[
 ];
 #[cfg(not(target_arch = "x86_64"))]
 const OLDER_PROBES: &[Probe] = &[];
+
+const BINDING: Probe = Probe("sched_setaffinity", libc::SYS_sched_setaffinity, &[], &[NOBODY]);
+
+#[cfg(target_arch = "x86_64")]
+const LINKING: Probe = Probe("symlink", libc::SYS_symlink, &[], &[]);
+#[cfg(not(target_arch = "x86_64"))]
+const LINKING: Probe = Probe("symlinkat", libc::SYS_symlinkat, &[], &[]);
+
+/// The calls that one feature needs, each with that feature.
+const FEATURES: &[(Probe, &str)] = &[
+    (Probe("fchmod", libc::SYS_fchmod, &[], &[BAD]), "--preload-*"),
+    (
+        Probe("ptrace", libc::SYS_ptrace, &[], &[libc::PTRACE_CONT as i32, NOBODY]),
+        "--stop-at-start",
+    ),
+    (Probe("sched_getaffinity", libc::SYS_sched_getaffinity, &[], &[NOBODY]), "binding"),
+    (BINDING, "binding"),
+    (LINKING, "`forte links`"),
+    (
+        Probe("tee", libc::SYS_tee, &[], &[BAD, BAD, 1]),
+        "piped input to a detached or restartable job",
+    ),
+];
+
+impl Probe {
+    fn is_refused(&self) -> bool {
+        attempt(self.1, self.3).is_err_and(|error| is_refusal(&error))
+    }
+}
+
+/// Each refused call that only one feature needs, with that feature.
+pub fn missing_features() -> impl Iterator<Item = (&'static str, &'static str)> {
+    FEATURES.iter().filter(|(probe, _)| probe.is_refused()).map(|(probe, name)| (probe.0, *name))
+}
+
+/// Whether no process can be bound to CPUs here.
+pub fn refuses_binding() -> bool {
+    BINDING.is_refused()
+}
 
 /// Fails with the first call that `role` needs and cannot have.
 pub fn check_calls(role: Role) -> Result<(), Refused> {

@@ -132,7 +132,7 @@ fn assign(variables: &mut Variables, values: Values) -> Applied {
 fn export(draft: &mut Draft, values: Values) -> Applied {
     let (name, value) = variable(values)?;
     let set = value.or_else(|| draft.inherited.get(&name).cloned()).map(|value| (name, value));
-    let for_all = draft.programs.is_empty();
+    let for_all = draft.programs.is_empty() && !draft.on_app_line;
     if for_all { &mut draft.variables } else { &mut draft.program.variables }.extend(set);
     Ok(())
 }

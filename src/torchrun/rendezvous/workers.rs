@@ -76,6 +76,7 @@ impl<'a> Workers<'a> {
         let mut args = std::env::args_os();
         let mut command = Command::new(forte_launcher::system::own_program());
         command.arg0(args.next().unwrap_or_default()).args(args);
+        forte_launcher::resources::pass_on_limits(command.as_std_mut());
         let child = command.env(Seating::VARIABLE, seating.as_str()).kill_on_drop(true).spawn();
         let child = child.map_err(Error::io("start the workers"))?;
         relay.child.set(child.id().and_then(|id| Pid::from_raw(id as i32)));

@@ -54,7 +54,10 @@ pub enum PlacementError {
     RankfileNoSuchCpu { rank: Rank, list: String, node: NodeName },
     #[error("{node} does not have cores {list}; cores count from 0 among those it may use")]
     NoSuchCpu { list: String, node: NodeName },
-    #[error("{node} reports no {level}; choose another object, or add :if-supported to --bind-to")]
+    #[error(
+        "{node} reports no {level}; choose another object, or add :if-supported to --bind-to. \
+         A node without /sys or sched_getaffinity reports none at all"
+    )]
     NoSuchObject { level: Level, node: NodeName },
     #[error("the {mapper} mapper needs {needs}")]
     MapperLacksInput { mapper: Mapper, needs: &'static str },

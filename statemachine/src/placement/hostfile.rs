@@ -10,9 +10,49 @@ use super::{
 };
 use crate::NodeName;
 
-/// One entry for each host of each line, in order. A host named once with no count has no
-/// slots set, which means all that it has; a host named again has one for each bare line.
-pub fn parse(text: &str) -> Result<Vec<DeclaredNode>, LineError> {
+/// What a hostfile says.
+#[derive(Debug, Default, PartialEq)]
+pub struct Hostfile {
+    /// One for each host of each line, in order, whether it is excluded or not.
+    entries: Vec<DeclaredNode>,
+    /// The names on lines that start with `^`.
+    excluded: BTreeSet<NodeName>,
+}
+
+impl Hostfile {
+    /// Whether it has no line that names a host to use.
+    pub fn lists_no_host(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Its entries that are not excluded.
+    pub fn hosts(&self, is_this_host: impl Fn(&str) -> bool) -> Vec<DeclaredNode> {
+        self.allowed(self.entries.clone(), is_this_host)
+    }
+
+    /// Those of `nodes` that it does not exclude under any of their names.
+    pub fn allowed(
+        &self,
+        mut nodes: Vec<DeclaredNode>,
+        is_this_host: impl Fn(&str) -> bool,
+    ) -> Vec<DeclaredNode> {
+        let mut excluded = BTreeSet::from_iter(&self.excluded);
+        for entry in &self.entries {
+            let names = || entry.aliases.iter().chain([&entry.host.name]);
+            if names().any(|name| self.excluded.contains(name)) {
+                excluded.extend(names());
+            }
+        }
+        let excludes_this_host = excluded.iter().any(|name| is_this_host(name.as_str()));
+        nodes.retain(|node| !excluded.contains(&node.host.name));
+        nodes.retain(|node| !(excludes_this_host && is_this_host(node.host.name.as_str())));
+        nodes
+    }
+}
+
+/// A host named once with no count has no slots set, which means all that it has; a host named
+/// again has one for each bare line.
+pub fn parse(text: &str) -> Result<Hostfile, LineError> {
     let mut entries: Vec<DeclaredNode> = Vec::new();
     let mut seen = BTreeMap::<NodeName, Seen>::new();
     let mut excluded = BTreeSet::new();
@@ -37,13 +77,12 @@ pub fn parse(text: &str) -> Result<Vec<DeclaredNode>, LineError> {
         }
         Ok(())
     })?;
-    entries.retain(|entry| !excluded.contains(&entry.host.name));
     for host in entries.iter_mut().map(|entry| &mut entry.host) {
         if seen.get(&host.name).is_some_and(|seen| seen.lines > 1) {
             host.slots.get_or_insert(1);
         }
     }
-    Ok(entries)
+    Ok(Hostfile { entries, excluded })
 }
 
 /// What earlier lines said of one host.
@@ -171,6 +210,10 @@ mod tests {
 
     use super::*;
     use crate::placement::{Host, rankfile, tests::seeded};
+
+    fn parse(text: &str) -> Result<Vec<DeclaredNode>, LineError> {
+        Ok(super::parse(text)?.hosts(|_| false))
+    }
 
     #[test]
     fn a_file_as_people_save_it_reads_as_a_clean_one() {

@@ -40,6 +40,9 @@ pub struct NodeSpec {
     #[serde(default)]
     #[schema(value_type = Option<Topology>)]
     pub topology: Option<Arc<Topology>>,
+    /// Whether its kernel refuses to bind processes to CPUs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub cannot_bind: bool,
     /// How many it has of each countable resource, such as `gpu`.
     #[serde(default)]
     pub resources: BTreeMap<String, u32>,
@@ -58,6 +61,7 @@ impl NodeSpec {
             user: None,
             cpus: None,
             topology: None,
+            cannot_bind: false,
             resources: BTreeMap::new(),
         }
     }

@@ -166,7 +166,7 @@ impl<'a> Site<'a> {
         let mut by_rank: Vec<usize> = (0..seats.len()).collect();
         by_rank.sort_by_key(|&seat| seats[seat].rank);
         let none = CpuSet::new();
-        let bound = self.binding_required || !self.unbound;
+        let bound = self.binding_required || !(self.unbound || spec.cannot_bind);
         let bindings = by_rank.iter().filter(|_| bound);
         let devices = self.devices.iter().map(|(&resource, (_, wanted))| {
             let counts = by_rank.iter().map(|seat| wanted.get(seat).copied().unwrap_or(0));

@@ -136,7 +136,33 @@ fn a_refused_call_that_is_needed_is_named_at_once() {
 }
 
 #[test]
+fn a_refused_call_that_one_feature_needs_is_named_by_it_and_by_the_doctor() {
+    let features = [
+        ("fchmod", "run -n 1 --preload-binary true"),
+        ("ptrace", "run -n 1 --stop-at-start true"),
+        ("sched_getaffinity", "run -n 1 --bind-to core true"),
+        ("sched_setaffinity", "run -n 1 --bind-to core true"),
+        ("symlink", "links bin"),
+    ];
+    for (call, arguments) in features {
+        let confined = refusing_all(call, EPERM);
+        assert_names(confined.step(&mut confined.forte(arguments), ""), call);
+    }
+    let calls = features.map(|(call, _)| call).join(" ") + " tee";
+    let confined = refusing_all(&calls, EPERM);
+    let report = confined.forte("doctor").finish().ok().stdout;
+    assert!(calls.split(' ').all(|call| report.contains(&format!("needs {call}"))), "{report}");
+}
+
+#[test]
+fn a_rank_that_cannot_be_bound_is_not_reported_as_bound() {
+    let confined = refusing_all("sched_setaffinity", EPERM);
+    confined.forte("mpirun -n 1 --report-bindings true").finish().ok().says("is not bound");
+}
+
+#[test]
 fn without_file_locks_jobs_run_and_a_cluster_is_refused() {
+    assert_names(refusing_all("flock", ENOSYS).cluster_life(), "Lustre");
     assert_as_listed("flock", "Clusters", ENOSYS);
     assert_as_listed("fcntl(F_SETLKW)", "Clusters", ENOSYS);
 }

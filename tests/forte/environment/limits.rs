@@ -54,3 +54,25 @@ fn a_job_over_http_may_state_limits_and_its_child_inherits_them() {
     let unknown = json!({"apps": [{"argv": ["true"]}], "limits": {"files": 1}});
     assert!(site.http().post("/v1/jobs", unknown).is(400).to_string().contains("nofile"));
 }
+
+#[test]
+#[ignore = "needs curl"]
+fn a_job_that_states_no_limits_has_those_with_which_the_cluster_was_started() {
+    for nodes in ["--nodes 1", "--host localhost --interface lo"] {
+        let site = Site::standalone();
+        let up = format!("ulimit -St 500; forte cluster up cluster --servers 1 {nodes}");
+        site.shell(&up).finish().ok();
+        let app = json!({"argv": ["sh", "-c", "ulimit -t"], "procs": 1});
+        let url = format!("{}/v1/jobs", site.endpoints()[0]);
+        let mut post = site.command("curl");
+        post.args(["-fsS", "--noproxy", "*", &url]);
+        if url.starts_with("https") {
+            post.args(["--cacert", "cluster/ca.pem"]);
+        }
+        post.args(["--oauth2-bearer", &site.token()]);
+        post.args(["--json", &json!({"apps": [app]}).to_string()]).finish().ok();
+        let ran = site.forte("attach 1 --cluster cluster").finish();
+        site.forte("cluster down cluster").finish().ok();
+        assert_eq!(ran.ok().stdout, "500\n", "{nodes}");
+    }
+}

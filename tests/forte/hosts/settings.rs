@@ -32,8 +32,8 @@ fn a_permanent_clusters_agents_pass_on_only_what_describes_their_node() {
 }
 
 #[test]
-fn a_batch_jobs_list_of_gpus_stays_on_its_host_unless_the_user_set_it() {
-    let site = Mock::new(1, &login(""));
+fn a_batch_jobs_list_of_gpus_gives_way_to_a_hosts_own_unless_the_user_set_it() {
+    let site = Mock::new(1, &login("CUDA_VISIBLE_DEVICES=6"));
     site.write("nodes", "localhost\nh1\n");
     let run =
         format!("forte run {} sh -c 'echo $FORTE_RANK:$CUDA_VISIBLE_DEVICES'", site.ssh_option());
@@ -42,11 +42,40 @@ fn a_batch_jobs_list_of_gpus_stays_on_its_host_unless_the_user_set_it() {
         job.env("PBS_JOBID", "1").env("PBS_NODEFILE", "nodes").env("CUDA_VISIBLE_DEVICES", "4,5");
         job.finish().ok().sorted_lines().join(" ")
     };
-    assert_eq!(batch(run.clone()), "0:4,5 1:");
+    assert_eq!(batch(run.clone()), "0:4,5 1:6");
     // One program's own list of variables must not make the other's variables the user's.
     let beside = format!("{run} : -n 1 --oversubscribe -envnone /bin/sh -c 'echo 2:$PBS_JOBID'");
-    assert_eq!(batch(beside.replace("forte run", "forte run -n 2")), "0:4,5 1: 2:");
+    assert_eq!(batch(beside.replace("forte run", "forte run -n 2")), "0:4,5 1:6 2:");
     assert_eq!(batch(format!("CUDA_VISIBLE_DEVICES=7 {run}")), "0:7 1:7");
+}
+
+#[test]
+fn a_host_without_a_list_of_gpus_keeps_the_batch_jobs_numbers() {
+    let site = Mock::new(1, &login(""));
+    site.write("nodes", "h1\n");
+    let run = format!("forte run {} sh -c 'echo $CUDA_VISIBLE_DEVICES'; exit", site.ssh_option());
+    for (list, there) in [("2,3", "2,3\n"), ("GPU-8f2c", "\n")] {
+        let mut job = site.shell(&run);
+        job.env("PBS_JOBID", "1").env("PBS_NODEFILE", "nodes").env("CUDA_VISIBLE_DEVICES", list);
+        assert_eq!(job.finish().ok().stdout, there);
+    }
+}
+
+#[test]
+fn a_cluster_hands_out_no_gpu_beyond_the_users_list() {
+    let site = Mock::new(1, &login("CUDA_VISIBLE_DEVICES=0,1,2,3"));
+    site.forte(&format!("cluster up lab --servers 1 {}", site.options())).finish().ok();
+    let run = |options: &str, list: &str| {
+        let options = format!("--cluster lab -n 1 --gpus-per-rank 2 {options}");
+        site.run(&options, "echo $CUDA_VISIBLE_DEVICES").env("CUDA_VISIBLE_DEVICES", list).finish()
+    };
+    let within = run("", "0,1,2");
+    let beyond = [run("", "2,3"), run("-x CUDA_VISIBLE_DEVICES=2,3", "0,1")];
+    site.forte("cluster down lab").finish().ok();
+    assert_eq!(within.ok().stdout, "0,1\n");
+    for ran in beyond {
+        ran.exits(2).says("allows only \"2,3\"");
+    }
 }
 
 #[test]
@@ -103,6 +132,9 @@ fn a_host_that_lacks_the_current_directory_uses_its_home_unless_one_was_asked_fo
     };
     let ran = from_work("").ok().says("on h1, ranks start in").says("cannot enter");
     assert!(ran.stdout.ends_with("/homes/h1\n"), "{}", ran.stdout);
+    from_work("--output-filename logs").ok().says("output files go to");
+    assert_eq!(site.read("homes/h1/logs/1/rank.0/stdout"), ran.stdout);
+    assert!(!site.path("work").exists());
     from_work("--wdir .").exits(2).says("cannot enter");
 }
 

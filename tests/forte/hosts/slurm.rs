@@ -90,6 +90,11 @@ fn each_node_has_all_of_its_own_gpus_however_they_were_asked_for() {
     assert_eq!(batch(&hosts, tasks, &one_each), "n1=2 n1=3 n2=0 n2=1");
     let chosen = format!("export CUDA_VISIBLE_DEVICES=3; {forte}");
     assert_eq!(batch(&hosts, "--gres gpu:2", &chosen), "n1=3 n2=3");
+    let wrapped = format!(
+        "export CUDA_VISIBLE_DEVICES=3; exec bash -c {}",
+        shlex::try_quote(&format!("{forte}; true")).unwrap()
+    );
+    assert_eq!(batch(&hosts, "--gres gpu:2", &wrapped), "n1=3 n2=3");
     let uneven = "! forte torchrun --nnodes 2 --nproc-per-node gpu --no-python true 2>&1";
     assert!(batch(&hosts, "--gpus 6", uneven).contains("2 GPUs on this machine, but n2 has 4"));
 }

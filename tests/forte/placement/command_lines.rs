@@ -25,10 +25,10 @@ fn an_app_file_names_a_program_on_each_line() {
         let say = r#"sh -c 'echo $FORTE_RANK $A $B "$0"'"#;
         site.write(
             "apps",
-            format!("\u{feff}# two\r\n-np 1 {say} 'a b'\r\n\r\n-n 2 -x B=2 {say} c # x"),
+            format!("\u{feff}# two\r\n-np 1 -x A=0 {say} 'a b'\r\n\r\n-n 2 -x B=2 {say} c # x"),
         );
         let ran = site.forte("run -x A=1 --app apps").finish().ok();
-        assert_eq!(ran.sorted_lines(), ["0 1 a b", "1 1 2 c", "2 1 2 c"]);
+        assert_eq!(ran.sorted_lines(), ["0 0 a b", "1 1 2 c", "2 1 2 c"]);
         site.write("apps", "-n 1 true\n--nq 1 true\n");
         site.forte("run --app apps").finish().exits(2).says("apps:2: the option --nq");
     });

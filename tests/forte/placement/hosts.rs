@@ -139,3 +139,22 @@ fn each_mapper_is_chosen_by_its_input_or_by_name_and_is_recorded() {
         assert_eq!((map["mapper"].as_str().unwrap(), &*nodes(&map)), (mapper, expected));
     }
 }
+
+#[test]
+fn an_excluded_host_is_left_out_under_any_of_its_names() {
+    let site = Site::standalone();
+    for (hosts, left) in [
+        ("localhost:1\na:1\n^127.0.0.1", "a"),
+        ("127.0.0.1:1\na:1\n^localhost", "a"),
+        ("a:1\nb:1 alias=gpu\nb\n^gpu", "a"),
+        ("a:1\nb:1 alias=gpu\ngpu:1\n^b", "a"),
+        ("b:1 alias=gpu\n^gpu", "no-hosts"),
+    ] {
+        site.write("hosts", hosts);
+        assert_eq!(mapped(&site, "--hostfile hosts", &[]), left, "{hosts}");
+    }
+    site.write("nodes", "a\nb\n");
+    site.write("hosts", "^b\n^localhost\n");
+    assert_eq!(mapped(&site, "--default-hostfile hosts", &[("PBS_NODEFILE", "nodes")]), "a");
+    site.run("--default-hostfile hosts", "true").finish().exits(2).says("leave no host");
+}

@@ -81,7 +81,8 @@ fn each_rank_gets_gpus_that_no_other_has() {
     let holder = site.detach("-n 1 --gpus-per-rank 1", STAY);
     site.wait_for_state(holder, "running");
     let script = "echo $FORTE_NODE $CUDA_VISIBLE_DEVICES $ROCR_VISIBLE_DEVICES";
-    let ran = site.run("-n 2 --gpus-per-rank 2", script).env("CUDA_VISIBLE_DEVICES", "7").finish();
+    let ran =
+        site.run("-n 2 --gpus-per-rank 2", script).env("CUDA_VISIBLE_DEVICES", "0,1,2").finish();
     assert_eq!(ran.ok().sorted_lines(), ["node1 1,2 1,2", "node2 0,1 0,1"]);
 
     let all = site.detach("-n 6 --gpus-per-rank 1", "true");

@@ -46,7 +46,8 @@ pub(super) fn detach(name: &CStr, kept: [BorrowedFd<'_>; 2]) -> io::Result<()> {
         // SAFETY: the default action runs no code of ours. Signals that cannot be set are refused.
         unsafe { libc::signal(signal, libc::SIG_DFL) };
     }
-    let null = File::options().read(true).write(true).open("/dev/null")?;
+    let null = File::options().read(true).write(true).open("/dev/null");
+    let null = null.map_err(|error| io::Error::other(format!("cannot open /dev/null: {error}")))?;
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
     rustix::stdio::dup2_stderr(&null)?;

@@ -157,13 +157,19 @@ impl Launch<'_> {
         let app = spec.apps.get(self.app_of(rank));
         let app = app.ok_or_else(|| io::Error::other("the job has no program for this rank"))?;
         let mut environment = Environment::submitted(spec, app);
-        torch::check_gpus(spec, member.seat.ranks.len(), environment.all())
-            .and_then(|()| resources::check_devices(&member.seat, self.sole_job()))
+        let (seat, variables) = (&member.seat, environment.all());
+        let of_app =
+            seat.ranks.iter().zip(0..).filter(|&(it, _)| self.app_of(it) == self.app_of(rank));
+        let local_ranks = of_app.map(|(_, local_rank)| local_rank);
+        torch::check_gpus(spec, seat.ranks.len(), variables)
+            .and_then(|()| resources::check_devices(seat, local_ranks, variables, self.sole_job()))
             .map_err(|cause| Refusal(Exit::Refused, cause))?;
         let (directory, moved) = program::directory(spec, app)?;
+        let (files, files_moved) = program::output_directory(spec, &directory);
         environment.enter(&directory);
         let RankLimits { changes: limits, shortfalls } = RankLimits::on_this_node(&spec.limits);
-        for notice in moved.into_iter().chain(shortfalls).filter(|_| member.incarnation == 0) {
+        let notices = moved.into_iter().chain(files_moved).chain(shortfalls);
+        for notice in notices.filter(|_| member.incarnation == 0) {
             self.capture.say(rank, &format!("on {}, {notice}", self.start.assignment.node));
         }
 
@@ -188,7 +194,7 @@ impl Launch<'_> {
             variables: environment.all(),
         };
         let for_mpi = self.pmi.job_environment(&command);
-        let streams = Streams::new(&self.start.assignment, &command)?;
+        let streams = Streams::new(&self.start.assignment, &command, files.as_deref())?;
         for (name, value) in self.pmi.tuned().iter().skip(tuned_before).filter(|_| spec.verbose) {
             self.capture
                 .say(rank, &format!("on {}, set {name}={value}", self.start.assignment.node));

@@ -38,7 +38,7 @@ impl From<rustix::io::Errno> for Refusal {
 
 /// Where a program's ranks start, and a sentence if that is not where the job was submitted.
 pub(super) fn directory(spec: &JobSpec, app: &App) -> Result<(PathBuf, Option<String>), Refusal> {
-    let home = std::env::home_dir().unwrap_or_else(|| "/".into());
+    let home = home();
     let wanted =
         spec.cwd.iter().chain(&app.cwd).fold(home.clone(), |base, path| base.join(&**path));
     // Looking at `.` in it fails in all the ways in which entering it would.
@@ -51,6 +51,26 @@ pub(super) fn directory(spec: &JobSpec, app: &App) -> Result<(PathBuf, Option<St
         }
         Err(error) => Err(bad_directory(&wanted, &error)),
     }
+}
+
+/// Where a program's output files go, if it has any, and a sentence if that is not where they were
+/// asked for. Making them must not create the job's directory, or later jobs would start in it.
+pub(super) fn output_directory(spec: &JobSpec, start: &Path) -> (Option<PathBuf>, Option<String>) {
+    let Some(name) = &spec.io.output_filename else { return (None, None) };
+    let cwd = spec.cwd.as_deref().map_or(start, Path::new);
+    let wanted = cwd.join(&**name);
+    match wanted.strip_prefix(cwd) {
+        Ok(below) if spec.cwd_or_home && !cwd.join(".").is_dir() => {
+            let moved = home().join(below);
+            let notice = format!("output files go to {}", moved.display());
+            (Some(moved), Some(notice))
+        }
+        _ => (Some(wanted), None),
+    }
+}
+
+fn home() -> PathBuf {
+    std::env::home_dir().unwrap_or_else(|| "/".into())
 }
 
 /// Looks for `name` as a shell in `directory` would, and then, as `mpirun` does, in `directory`.

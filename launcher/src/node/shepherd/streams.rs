@@ -50,11 +50,15 @@ pub(super) struct Ends<'a> {
 }
 
 impl Streams {
-    pub fn new(assignment: &Assignment, command: &pmi::Command) -> Result<Self, Refusal> {
+    /// `files` is the directory for every job's output files, if this job has any.
+    pub fn new(
+        assignment: &Assignment,
+        command: &pmi::Command,
+        files: Option<&Path>,
+    ) -> Result<Self, Refusal> {
         let spec = &assignment.spec;
-        let files = spec.io.output_filename.as_ref().map(|name| {
-            let parent = spec.cwd.as_deref().map_or(command.directory, Path::new).join(&**name);
-            OutputDirectory::claim(&parent, assignment.run.job, assignment.world.family)
+        let files = files.map(|parent| {
+            OutputDirectory::claim(parent, assignment.run.job, assignment.world.family)
         });
         let files = files.transpose().map_err(|error| no_files(spec, &error))?;
         Ok(Self { terminal: Terminal::choose(spec, command), files })
