@@ -96,6 +96,7 @@ events! {
         /// The job no longer waits for what was left running on this node.
         "job.leftovers_settled" => LeftoversSettled {
             node: NodeName,
+            #[serde(default, skip_serializing_if = "is_default")] lost_output: bool,
             #[serde(default, skip_serializing_if = "is_default")] output_bytes: Option<u64>,
         },
         /// Ranks arrived at an MPI gate, or one rank at a user's gate.

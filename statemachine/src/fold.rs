@@ -194,6 +194,7 @@ impl<'a> Fold<'a> {
         if run.step < Step::Terminate && is_over && gone == self.job.size() {
             self.fail_rounds(false, |_| true);
             if self.job.run.leftovers.is_empty() {
+                self.fail_if_output_was_lost();
                 self.emit(Change::Opened { gate: GateName::Terminated, round: 0 });
             } else if !self.job.run.ranks_ended {
                 self.emit(Change::RanksEnded);

@@ -68,6 +68,9 @@ pub struct Job {
     pub children: Vec<JobId>,
     /// Those that have not ended.
     pub live_children: BTreeSet<JobId>,
+    /// The first node on which a filter was killed, in any attempt, and the ranks that were there.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) lost_output: Option<(NodeName, RankSet)>,
 }
 
 /// One attempt of a job.
@@ -285,7 +288,9 @@ impl Job {
     }
 
     pub(crate) fn time_limit(&self) -> Option<Time> {
-        let goes_on = self.run.stop.is_none() && self.run.step < Step::Terminate;
+        // Once every rank has exited, it is the grace that limits what they left running.
+        let has_ranks = self.run.step < Step::Terminate && !self.run.ranks_ended;
+        let goes_on = self.run.stop.is_none() && has_ranks;
         let limit = self.started? + self.spec.ending.timeout?;
         (goes_on || self.will_restart()).then_some(limit)
     }

@@ -40,9 +40,10 @@ fn readers(job: &Job, attempt: Attempt) -> Option<Vec<NodeName>> {
     if stdin == Stdin::None || job.attempt > attempt || job.ended.is_some() {
         return Some(Vec::new());
     }
-    let shares = job.run.shares.iter().filter(|(_, share)| match stdin {
-        Stdin::Rank(rank) => share.live.contains(rank),
-        _ => !share.live.is_empty(),
+    // A process that a rank left running may be reading in its place.
+    let shares = job.run.shares.iter().filter(|(node, share)| {
+        let is_active = !share.live.is_empty() || job.run.leftovers.contains(*node);
+        is_active && share.ranks.iter().any(|rank| stdin.includes(rank))
     });
     let has_started = job.attempt == attempt && job.run.step >= Step::Launch;
     has_started.then(|| shares.map(|(node, _)| node.clone()).collect())

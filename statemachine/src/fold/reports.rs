@@ -115,9 +115,15 @@ impl Fold<'_> {
         if leftovers == Leftovers::Running {
             return self.emit(Change::LeftoversRunning { node: node.clone() });
         }
-        self.emit(Change::LeftoversSettled { node: node.clone(), output_bytes });
-        if leftovers == Leftovers::OutputLost {
-            self.fail_on(node, Cause::FilterKilled, self.ranks_on(node), String::new());
+        let lost_output = leftovers == Leftovers::OutputLost;
+        self.emit(Change::LeftoversSettled { node: node.clone(), lost_output, output_bytes });
+    }
+
+    /// Keeps a job that has lost output from succeeding. Until then, the loss prevents no restart.
+    pub(super) fn fail_if_output_was_lost(&mut self) {
+        let would_succeed = self.job.run.failures.is_empty() && self.job.cancelled.is_none();
+        if let Some((node, ranks)) = self.job.lost_output.clone().filter(|_| would_succeed) {
+            self.fail_on(&node, Cause::FilterKilled, ranks, String::new());
         }
     }
 

@@ -36,6 +36,7 @@ impl Job {
             bookmark: None,
             children: Vec::new(),
             live_children: Default::default(),
+            lost_output: None,
             spec,
         }
     }
@@ -103,7 +104,10 @@ impl Job {
                 run.shares.entry(node.clone()).and_modify(|share| share.output_bytes = None);
             }
             Change::RanksEnded => run.ranks_ended = true,
-            Change::LeftoversSettled { node, output_bytes } => {
+            Change::LeftoversSettled { node, lost_output, output_bytes } => {
+                if let Some(share) = run.shares.get(node).filter(|_| *lost_output) {
+                    self.lost_output.get_or_insert_with(|| (node.clone(), share.ranks.clone()));
+                }
                 run.leftovers.remove(node);
                 run.note_output(node, *output_bytes);
             }

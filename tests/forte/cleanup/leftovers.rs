@@ -35,12 +35,102 @@ fn a_filter_that_outlasts_the_grace_is_named_and_fails_the_job() {
     everywhere(|site| {
         let piped = "exec > >(sleep 602; cat); echo result";
         let named = "rm -f f; mkfifo f; (exec 5<f; sleep 602; cat <&5) & echo result > f";
-        for script in [piped, named] {
+        let moved = "exec > >(exec 5<&0 </dev/null; sleep 602; cat <&5); echo result";
+        let closed = "exec > >(all=$(cat); exec <&-; sleep 602; echo $all); echo result";
+        for script in [piped, named, moved, closed] {
             let done = bash(site, "-n 1 --grace 0.3 --max-restarts 1", script).finish().exits(125);
             let done = done.says("`sleep 602` (pid").says("output of rank 0 on");
             assert!(!done.stderr.contains("restarting"), "{}", done.stderr);
         }
     });
+}
+
+#[test]
+#[ignore = "needs python3"]
+fn a_filter_that_reads_a_socket_and_outlasts_the_grace_fails_the_job() {
+    let script = "import socket, subprocess; ours, theirs = socket.socketpair(); \
+                  subprocess.Popen('sleep 602; cat', shell=True, stdin=theirs); ours.send(b'x')";
+    let site = Site::standalone();
+    site.forte("run -n 1 --grace 0.3 python3 -c").arg(script).finish().exits(125).says("sleep 602");
+}
+
+#[test]
+fn on_a_cluster_a_filter_that_writes_to_a_file_gets_the_whole_grace() {
+    let site = Site::cluster(1, 1);
+    let script = "exec > >(exec >file 2>&1; cat >all; sh -c 'sleep 3; cat all' </dev/null; :) 2>&1; echo result";
+    assert_eq!(bash(&site, "-n 1 --grace 60", script).finish().ok().stderr, "");
+    assert_eq!(site.read("file"), "result\n");
+    bash(&site, "-n 1 --grace 0.3", &script.replace("sleep 3", "sleep 602")).finish().exits(125);
+}
+
+#[test]
+fn a_restart_waits_for_a_filter_and_does_not_hide_that_one_was_killed() {
+    let site = Site::standalone();
+    let script = |seconds| {
+        format!(
+            "[ $FORTE_ATTEMPT$FORTE_RESTARTS = 00 ] || exec echo second; \
+             exec > >(sleep {seconds}; cat); echo first; kill -KILL $$"
+        )
+    };
+    for restarts in ["--max-restarts 1", "--max-local-restarts 1"] {
+        let done = bash(&site, &format!("-n 1 --grace 600 {restarts}"), &script(3)).finish();
+        assert_eq!(done.ok().stdout, "first\nsecond\n");
+        let done = bash(&site, &format!("-n 1 --grace 0.3 {restarts}"), &script(602)).finish();
+        assert!(done.exits(125).says("may be missing").stdout.ends_with("second\n"));
+    }
+}
+
+#[test]
+#[ignore = "needs python3"]
+fn a_restart_does_not_wait_for_the_workers_of_a_pool() {
+    let site = Site::standalone();
+    let program = "import multiprocessing, os, time
+if __name__ == '__main__' and os.environ['FORTE_ATTEMPT'] + os.environ['FORTE_RESTARTS'] == '00':
+    pools = [multiprocessing.get_context(method).Pool(2) for method in ('fork', 'spawn')]
+    for pool in pools:
+        pool.apply(os.getpid)
+        pool.map_async(time.sleep, [600] * 8, 1)
+    os.kill(os.getpid(), 9)";
+    site.write("pool.py", program);
+    for restarts in ["--max-restarts 1", "--max-local-restarts 1"] {
+        site.forte(&format!("run -n 1 --grace 600 {restarts} python3 pool.py")).finish().ok();
+    }
+}
+
+#[test]
+fn a_slow_reader_prolongs_the_grace_for_a_filter_but_not_for_an_endless_writer() {
+    let site = Site::standalone();
+    // It reads at most 3.3 MB a second, and prints how many pieces of 64 KiB it got.
+    let reader = "n=0; while [ $(head -c 65536 | wc -c) = 65536 ]; do n=$((n + 1)); sleep 0.02; done; \
+                  echo $n";
+    let pieces = |options, script| {
+        let line =
+            format!("(forte run -n 1 {options} bash -c '{script}'; echo $? >status) | ({reader})");
+        let done = site.shell(&line).finish().ok();
+        assert_eq!(site.read("status"), "0\n", "{done:?}");
+        done.stdout.trim().parse::<u32>().unwrap()
+    };
+    assert!(pieces("--grace 1", "yes $(seq 30) &") < 400);
+    assert_eq!(pieces("--grace 1", "exec > >(cat; yes $(seq 30) | head -c 20M)"), 320);
+}
+
+#[test]
+fn a_process_that_is_left_running_gets_all_of_the_input() {
+    everywhere(|site| {
+        let script = "[ $FORTE_RANK = 1 ] && exec sleep 0.5; exec 3<&0; (sleep 0.2; wc -c <&3) &";
+        for ranks in [1, 2] {
+            let done = site.spread(ranks, "--grace 60", script).feed(noise(1 << 20)).ok();
+            assert_eq!(done.stdout, "1048576\n");
+        }
+    });
+}
+
+#[test]
+fn a_process_that_is_left_running_cannot_keep_the_input_from_other_ranks() {
+    let site = Site::standalone();
+    let script = "[ $FORTE_RANK = 1 ] && exec wc -c; exec 3<&0; sleep 608 <&3 &";
+    let done = site.spread(2, "--stdin all --grace 0.3", script).feed(noise(1 << 20)).ok();
+    assert_eq!(done.says("ended the input of what rank 0 left running").stdout, "1048576\n");
 }
 
 #[test]

@@ -4,7 +4,12 @@
 //! That is all the flow control: the slowest reader sets the pace. A job that carries its whole
 //! input has that as its only piece, which stays in hand for ranks that start later.
 
-use std::{collections::BTreeMap, io, os::fd::OwnedFd};
+use std::{
+    collections::BTreeMap,
+    io,
+    os::fd::OwnedFd,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use forte_statemachine::{InputText, Rank};
@@ -28,6 +33,8 @@ pub(super) struct Feed {
     pub news: Option<Fed>,
     /// Every pipe that a rank was given, so that none is taken for a filter's input.
     pub inodes: Vec<u64>,
+    /// When to close the full pipes of ranks that have exited, unless one takes something before.
+    pub stall_ends: Option<Instant>,
 }
 
 impl Feed {
@@ -46,6 +53,28 @@ impl Feed {
 
     pub fn remove(&mut self, rank: Rank) {
         self.pipes.remove(&rank);
+    }
+
+    /// Closes the pipes that have kept the others waiting for `patience`, if all of them are
+    /// `abandoned`. Returns their ranks.
+    pub fn remove_stalled(
+        &mut self,
+        abandoned: impl Fn(Rank) -> bool,
+        patience: Duration,
+        now: Instant,
+    ) -> Vec<Rank> {
+        let length = self.piece.as_ref().map_or(0, |piece| piece.bytes.len());
+        let full = self.pipes.iter().filter(|(_, (_, taken))| *taken < length);
+        let full: Vec<_> = full.map(|(rank, _)| *rank).collect();
+        if self.is_whole || full.is_empty() || !full.iter().copied().all(abandoned) {
+            self.stall_ends = None;
+        } else if *self.stall_ends.get_or_insert(now + patience) <= now {
+            self.stall_ends = None;
+            full.iter().for_each(|&rank| self.remove(rank));
+            self.pump();
+            return full;
+        }
+        Vec::new()
     }
 
     /// Takes a piece, unless one is in hand. Its writer then asks again.
@@ -68,8 +97,8 @@ impl Feed {
         let Some(piece) = &self.piece else { return };
         self.pipes.retain(|_, (pipe, taken)| {
             match rustix::io::write(&*pipe, &piece.bytes[*taken..]) {
-                Ok(length) => *taken += length,
-                Err(Errno::AGAIN) => {}
+                Ok(0) | Err(Errno::AGAIN) => {}
+                Ok(length) => (*taken, self.stall_ends) = (*taken + length, None),
                 Err(_) => return false,
             }
             !piece.last || *taken < piece.bytes.len()

@@ -13,7 +13,10 @@ use std::{
 };
 
 use forte_statemachine::Rank;
-use rustix::process::{Pid, test_kill_process};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::{Pid, test_kill_process},
+};
 
 use crate::node::tree::{Process, file_of};
 
@@ -24,7 +27,7 @@ const IDS_NAMED: usize = 5;
 /// How much of a command line is shown.
 const COMMAND_BYTES: usize = 120;
 
-/// A pipe or a terminal: its device and its inode.
+/// A pipe, a socket or a terminal: its device and its inode.
 type Channel = (u64, u64);
 
 /// The rank and incarnation that a process descends from, if it has kept its environment.
@@ -41,36 +44,65 @@ pub(super) fn origin(pid: Pid) -> Option<(Rank, u32)> {
 #[derive(Debug, Default)]
 pub(super) struct Channels {
     all: Vec<Channel>,
-    /// Those that it reads as a filter would: its standard input, and named pipes.
+    /// Those that it reads as a filter would.
     inputs: Vec<Channel>,
+    /// It holds the output and has closed its standard input, as a filter may once it has read all.
+    has_closed_input: bool,
 }
 
 impl Channels {
     /// `own_input` holds the inodes of the pipes that bring the job's standard input.
-    pub fn of(pid: Pid, own_input: &[u64]) -> Self {
+    pub fn of(process: &Process, own_input: &[u64], output: &BTreeSet<Channel>) -> Self {
         let mut channels = Self::default();
-        let entries = file_of(pid, "fd").and_then(|directory| fs::read_dir(directory).ok());
+        let (mut has_stdin, mut is_worker, mut side_inputs) = (false, false, Vec::new());
+        let entries = file_of(process.pid, "fd").and_then(|directory| fs::read_dir(directory).ok());
         for entry in entries.into_iter().flatten().flatten() {
+            let is_stdin = entry.file_name() == "0";
+            has_stdin |= is_stdin;
             let Ok(file) = fs::metadata(entry.path()) else { continue };
             let (kind, channel) = (file.file_type(), (file.dev(), file.ino()));
             if kind.is_fifo() || kind.is_char_device() {
                 channels.all.push(channel);
             }
-            // The link's own mode says how the file was opened.
-            let is_read = || entry.metadata().is_ok_and(|link| link.mode() & 0o400 != 0);
-            let is_named = || fs::read_link(entry.path()).is_ok_and(|to| to.is_absolute());
-            let is_stdin = entry.file_name() == "0" && !own_input.contains(&file.ino());
-            if kind.is_fifo() && (is_stdin || is_named() && is_read()) {
+            let is_pipe = kind.is_fifo() && !own_input.contains(&file.ino());
+            if is_stdin && (is_pipe || kind.is_socket()) {
                 channels.inputs.push(channel);
+            } else if is_pipe && !output.contains(&channel) {
+                // The link's own mode says how the file was opened.
+                let is_read = entry.metadata().is_ok_and(|link| link.mode() & 0o400 != 0);
+                let is_named = fs::read_link(entry.path()).is_ok_and(|to| to.is_absolute());
+                match (is_read, is_named) {
+                    (true, true) => channels.inputs.push(channel),
+                    (true, false) => side_inputs.push(channel),
+                    (false, _) => is_worker |= entry.file_name() != "1" && entry.file_name() != "2",
+                }
             }
         }
+        // A worker of a pool reads pipes too, but it also has one on which to answer its parent.
+        if !is_worker {
+            channels.inputs.extend(side_inputs);
+        }
+        // A shell has its background commands ignore SIGQUIT, and `sleep 9 <&- &` has read nothing.
+        channels.has_closed_input =
+            !has_stdin && channels.holds(output) && !process.ignores(libc::SIGQUIT);
         channels
     }
 
-    /// Whether it reads from a pipe, and so may hold data that was written to it.
+    /// Whether it may have data inside it that a rank wrote.
     pub fn is_filter(&self) -> bool {
-        !self.inputs.is_empty()
+        !self.inputs.is_empty() || self.has_closed_input
     }
+
+    fn holds(&self, output: &BTreeSet<Channel>) -> bool {
+        self.all.iter().any(|channel| output.contains(channel))
+    }
+}
+
+/// Whether any process can still write to one of the shepherd's `source`s.
+pub(super) fn has_writer(source: BorrowedFd<'_>) -> bool {
+    let mut watched = [PollFd::from_borrowed_fd(source, PollFlags::IN)];
+    poll(&mut watched, Some(&Timespec::default())).is_err()
+        || !watched[0].revents().contains(PollFlags::HUP)
 }
 
 /// The channel by which ranks write to one of the shepherd's `source`s.
@@ -86,8 +118,7 @@ pub(super) fn writing_end(source: BorrowedFd<'_>) -> Option<Channel> {
 /// Which of `processes` could write to `output`, directly or through a filter.
 pub(super) fn holders(processes: &[Channels], mut output: BTreeSet<Channel>) -> Vec<bool> {
     loop {
-        let holds = |it: &Channels| it.all.iter().any(|channel| output.contains(channel));
-        let found: Vec<_> = processes.iter().map(holds).collect();
+        let found: Vec<_> = processes.iter().map(|it| it.holds(&output)).collect();
         let known = output.len();
         let holders = processes.iter().zip(&found).filter(|(_, holds)| **holds);
         output.extend(holders.flat_map(|(it, _)| &it.inputs));
@@ -177,6 +208,7 @@ mod tests {
         let open = |all: &[u64], inputs: &[u64]| Channels {
             all: all.iter().map(|&inode| (0, inode)).collect(),
             inputs: inputs.iter().map(|&inode| (0, inode)).collect(),
+            has_closed_input: false,
         };
         let processes =
             [open(&[3], &[]), open(&[3, 2], &[3]), open(&[2, 1], &[2]), open(&[9], &[9])];

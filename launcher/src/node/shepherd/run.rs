@@ -11,7 +11,7 @@ use std::{
 };
 
 use forte_statemachine::{
-    Abort, Directive, Exit, Leftovers as LeftoversReport, Rank, Report, RunId, Signal,
+    Abort, Directive, Exit, Leftovers as LeftoversReport, Rank, Report, RunId, Signal, Stdin,
 };
 use rustix::{
     event::{PollFd, PollFlags},
@@ -25,7 +25,7 @@ use super::{
     launch::Launch,
     outlet::Outlet,
     program::Refusal,
-    roster::{Roster, State},
+    roster::{Member, Roster, State},
     stacks::Stacks,
     watchdog::Watchdog,
 };
@@ -159,6 +159,7 @@ impl Run {
         }
         if self.roster.waiting().all(|(rank, _)| self.roster.members[&rank].incarnation > 0) {
             self.feed.pump();
+            self.end_stalled_input(now);
         }
         self.capture.show_overdue(now);
         self.capture.outlet.flush(now);
@@ -170,16 +171,35 @@ impl Run {
         }
     }
 
+    /// What a rank left running may read its input, but must not keep it from running ranks.
+    fn end_stalled_input(&mut self, now: Instant) {
+        let (assignment, patience) = (&self.start.assignment, self.grace());
+        let is_shared = assignment.spec.io.stdin == Stdin::All;
+        let others_wait = is_shared && !self.start.directive.ranks_ended && !self.suspended;
+        let has_exited = |it: &Member| matches!(it.state, State::Exited { .. });
+        let abandoned =
+            |rank| others_wait && self.roster.members.get(&rank).is_some_and(has_exited);
+        for rank in self.feed.remove_stalled(abandoned, patience, now) {
+            let remark = format!(
+                "on {}, ended the input of what rank {rank} left running: it read none for the \
+                 --grace of {}, and other ranks were waiting",
+                assignment.node, assignment.spec.ending.grace
+            );
+            self.capture.say(rank, &remark);
+        }
+    }
+
     /// When [`Self::advance`] next has work, if nothing happens before.
     pub fn due(&self, may_report: bool) -> Option<Instant> {
         let running = self.roster.any_running();
-        let starts = self.roster.waiting().map(|(_, at)| at).filter(|_| self.may_start());
+        let starts = self.startable().map(|(_, at)| at).filter(|_| self.may_start());
         let kills = self.roster.members.values().filter_map(|member| member.kill_at);
         let others = [
             self.roster.report_due.filter(|_| may_report && !self.withholds_report()),
             self.capture.outlet.due(),
             self.capture.due(),
             self.leftovers.due(),
+            self.feed.stall_ends,
             self.stacks.as_ref().map(|stacks| stacks.deadline),
             self.watchdog.as_ref().filter(|_| running).map(|watchdog| watchdog.due),
             self.lease_check,
@@ -219,6 +239,7 @@ impl Run {
         let any_left =
             tree::reap(&self.signals.clone(), |pid, status| self.reaped(pid, status, now));
         self.leftovers.has_children = any_left;
+        self.end_restart_delays(now);
     }
 
     fn reaped(&mut self, pid: Pid, status: WaitStatus, now: Instant) {
@@ -233,9 +254,12 @@ impl Run {
     fn exited(&mut self, rank: Rank, exit: Exit, cause: Option<String>, now: Instant) {
         let notices = self.pmi.as_mut().map(|pmi| pmi.rank_exited(rank));
         self.note(notices.unwrap_or_default(), now);
-        self.feed.remove(rank);
         let tail = self.capture.drain(rank, now);
         let failed = self.roster.exited(rank, exit, cause.unwrap_or(tail), now);
+        // Otherwise a process that it left running may go on reading.
+        if failed || self.roster.members.get(&rank).is_some_and(|member| member.stopped) {
+            self.feed.remove(rank);
+        }
         self.judge_leftovers_of(rank, failed, now);
     }
 
@@ -254,8 +278,13 @@ impl Run {
             && self.lease_left().is_none_or(|left| !left.is_zero())
     }
 
+    /// The ranks that wait only for their time to start.
+    fn startable(&self) -> impl Iterator<Item = (Rank, Instant)> {
+        self.roster.waiting().filter(|(rank, _)| !self.leftovers.delays(*rank))
+    }
+
     fn start_due(&mut self, now: Instant) {
-        let due = self.roster.waiting().filter(|(_, at)| *at <= now);
+        let due = self.startable().filter(|(_, at)| *at <= now);
         let due: Vec<_> = due.map(|(rank, _)| (rank, &self.roster.members[&rank])).collect();
         let wanted = !due.is_empty() && self.may_start();
         let Some(pmi) = self.pmi.as_mut().filter(|_| wanted) else { return };

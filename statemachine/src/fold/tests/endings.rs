@@ -178,3 +178,13 @@ fn output_that_was_lost_in_a_filter_fails_the_job_for_good() {
     story.report(job, "a", leaving(Leftovers::OutputLost, "0-1"));
     assert_eq!(story.result(job), (JobState::Failed, Some(125)));
 }
+
+#[test]
+fn a_timeout_does_not_pass_once_every_rank_has_exited() {
+    let (mut story, job) = Story::running(json!({"ending": {"timeout": 5}}));
+    story.report(job, "a", leaving(Leftovers::Running, "0-1"));
+    story.report(job, "b", exited("2-3", Exit::SUCCESS));
+    story.wait(6);
+    story.report(job, "a", leaving(Leftovers::Settled, "0-1"));
+    assert_eq!(story.result(job), (JobState::Succeeded, Some(0)));
+}

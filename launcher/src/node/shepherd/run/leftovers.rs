@@ -8,21 +8,28 @@
 //! | And then | The rest are kept if the job is standalone and has not failed, or else removed |
 //! | The job is stopped | All are removed, once the ranks on this node have gone |
 //!
+//! A filter, which may have the ranks' output inside it, always gets the whole grace. If it is
+//! then killed, the job cannot succeed.
+//!
 //! A [`Removal`] names every process that it signals. A job that leaves nothing never reads `/proc`.
 
 mod removal;
 
 use std::time::{Duration, Instant};
 
-use forte_statemachine::{Exit, Leftovers as Reported, Rank, Signal};
+use forte_statemachine::{Leftovers as Reported, Rank, Signal};
 
 use self::removal::{Reason, Removal, Round, Scope, Survey};
-use super::{Run, State};
+use super::Run;
 use crate::node::{shepherd::inspect, tree, wire::FromShepherd};
 
 /// From SIGTERM to SIGKILL, for a process that has had the grace or needs none. It is also how
-/// long a filter has to pass on a failed rank's last words.
+/// long a filter has to finish after the grace, once its writers have been killed.
 const LAST_CHANCE: Duration = Duration::from_secs(2);
+
+/// A slow reader pauses the grace only until this much more has been written, or else a process
+/// that writes without end would hardly use any of it.
+const EXCUSED_BYTES: u64 = 4 << 20;
 
 #[derive(Debug, Default)]
 pub(super) struct Leftovers {
@@ -35,6 +42,8 @@ pub(super) struct Leftovers {
     has_lost_output: bool,
     /// Since when the job has been suspended or held back by a reader, which uses up no grace.
     paused: Option<Instant>,
+    /// The size of the output when every rank had exited.
+    final_size: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -68,6 +77,11 @@ impl Leftovers {
         self.removals.iter().map(Removal::due).chain(grace).min().filter(|_| self.paused.is_none())
     }
 
+    /// Whether `rank` must not start yet, since what its last incarnation left is still running.
+    pub fn delays(&self, rank: Rank) -> bool {
+        self.removals.iter().any(|removal| removal.delays() == Some(rank))
+    }
+
     fn set_paused(&mut self, is_paused: bool, now: Instant) {
         if is_paused {
             self.paused.get_or_insert(now);
@@ -89,21 +103,29 @@ impl Run {
         let app = assignment.spec.apps.get(assignment.world.app_of(rank) as usize);
         let restart = app.map(|app| app.restart).unwrap_or_default();
         let (signal, grace) = (assignment.spec.ending.signal, self.grace());
-        let (reason, signal, wait) = if member.stopped {
-            (Reason::RankCancelled, signal, grace)
+        let (reason, signal) = if member.stopped {
+            (Reason::RankCancelled, signal)
         } else if restart.continuous || failed && restart != Default::default() {
             // Its next incarnation must not meet this one's children.
-            // After a signal, what looks like a filter may be the program under a wrapper script.
-            let has_finished = matches!(member.state, State::Exited { exit: Exit::Code(_), .. });
-            let wait = if has_finished { grace.min(LAST_CHANCE) } else { Duration::ZERO };
-            (Reason::RankRestarts, Signal::KILL, wait)
+            (Reason::RankRestarts, Signal::KILL)
         } else if failed {
-            (Reason::RankFailed, signal, grace)
+            (Reason::RankFailed, signal)
         } else {
             return;
         };
         let scope = Scope::Rank { rank, incarnation: member.incarnation, leader };
-        self.leftovers.removals.push(Removal::new(scope, reason, signal, now, now + wait));
+        self.leftovers.removals.push(Removal::new(scope, reason, signal, now, now + grace));
+    }
+
+    /// Lets the ranks restart whose leftovers have all gone. Call it when a child has ended.
+    pub(super) fn end_restart_delays(&mut self, now: Instant) {
+        let removals = &mut self.leftovers.removals;
+        // One that is due is about to look for itself.
+        let is_waiting = |removal: &Removal| removal.delays().is_some() && removal.due() > now;
+        if removals.iter().any(is_waiting) {
+            let survey = Survey::new(&self.roster, &self.capture, &self.feed);
+            removals.retain(|removal| !is_waiting(removal) || removal.has_targets(&survey));
+        }
     }
 
     /// Does whatever is due.
@@ -111,9 +133,7 @@ impl Run {
         if self.leftovers.phase == Phase::Empty {
             return;
         }
-        let is_held_up = self.suspended || self.capture.is_blocked();
-        let has_succeeded = self.start.directive.ranks_ended && self.stopped_by.is_none();
-        self.leftovers.set_paused(is_held_up && has_succeeded, now);
+        self.pause_if_held_up(now);
         if self.is_empty() {
             self.leftovers.removals.clear();
         }
@@ -123,11 +143,24 @@ impl Run {
         }
         if self.leftovers.due().is_some_and(|due| due <= now) {
             self.advance_removals(now);
+            self.pause_if_held_up(now);
         }
         if is_vacant {
             self.settle(now);
             self.report_leftovers(now);
         }
+    }
+
+    fn pause_if_held_up(&mut self, now: Instant) {
+        if !self.start.directive.ranks_ended || self.stopped_by.is_some() {
+            return self.leftovers.set_paused(false, now);
+        }
+        let size = self.capture.outlet.size();
+        let written = size - *self.leftovers.final_size.get_or_insert(size);
+        // A filter whose writers have gone has only so much to pass on.
+        let is_excused = written <= EXCUSED_BYTES
+            || self.leftovers.removals.iter().any(Removal::has_only_filters);
+        self.leftovers.set_paused(self.suspended || self.capture.is_blocked() && is_excused, now);
     }
 
     /// Whether nothing is left. A process that is no descendant can hold the output too, as the
@@ -145,7 +178,15 @@ impl Run {
         }
         if let Some(grace_ends) = self.grace_ends {
             if self.leftovers.phase != Phase::Stopping {
-                self.remove(Phase::Stopping, Scope::All, Reason::JobStopped, now, grace_ends);
+                let (why, signal) = (Reason::JobStopped, Signal::TERM);
+                self.leftovers.phase = Phase::Stopping;
+                self.leftovers.removals.push(Removal::new(
+                    Scope::All,
+                    why,
+                    signal,
+                    now,
+                    grace_ends,
+                ));
             }
             return;
         }
@@ -156,40 +197,55 @@ impl Run {
         }
         let Phase::Grace(ends) = self.leftovers.phase else { return };
         if !self.capture.is_open() {
-            self.remove_unless_kept(now);
+            self.remove_unless_kept(now, ends);
         } else if ends <= now && self.leftovers.paused.is_none() {
-            let kill_at = now + self.grace().min(LAST_CHANCE);
-            self.remove(Phase::RemovingHolders, Scope::Holders, Reason::GraceOver, now, kill_at);
+            let filters_end = now + 2 * self.grace().min(LAST_CHANCE);
+            self.remove(
+                Phase::RemovingHolders,
+                Scope::Holders,
+                Reason::GraceOver,
+                now,
+                filters_end,
+            );
         }
     }
 
-    /// Decides on the processes that do not hold the output.
-    fn remove_unless_kept(&mut self, now: Instant) {
-        let kill_at = now + self.grace().min(LAST_CHANCE);
+    /// Decides on the processes that do not hold the output. A filter may be writing to a file.
+    fn remove_unless_kept(&mut self, now: Instant, grace_ends: Instant) {
         if self.start.directive.failed {
-            self.remove(Phase::Removing, Scope::All, Reason::JobFailed, now, kill_at);
+            self.remove(Phase::Removing, Scope::All, Reason::JobFailed, now, grace_ends);
         } else if self.start.home.is_some() {
-            self.remove(Phase::Removing, Scope::All, Reason::OnCluster, now, kill_at);
+            self.remove(Phase::Removing, Scope::All, Reason::OnCluster, now, grace_ends);
         } else {
             self.leftovers.phase = Phase::Kept;
         }
     }
 
-    fn remove(&mut self, next: Phase, scope: Scope, why: Reason, now: Instant, kill_at: Instant) {
+    /// Gives the processes in `scope` their last chance, and filters until `filters_end`.
+    fn remove(
+        &mut self,
+        next: Phase,
+        scope: Scope,
+        why: Reason,
+        now: Instant,
+        filters_end: Instant,
+    ) {
+        let kill_at = now + self.grace().min(LAST_CHANCE);
+        let filter_time = filters_end.saturating_duration_since(kill_at);
+        let removal = Removal::new(scope, why, Signal::TERM, now, kill_at);
         self.leftovers.phase = next;
-        self.leftovers.removals.push(Removal::new(scope, why, Signal::TERM, now, kill_at));
+        self.leftovers.removals.push(removal.with_filter_time(filter_time));
     }
 
     fn advance_removals(&mut self, now: Instant) {
         let survey = Survey::new(&self.roster, &self.capture, &self.feed);
         let mut round = Round::default();
         self.leftovers.removals.retain_mut(|removal| removal.advance(&survey, &mut round, now));
-        let has_failed = self.stopped_by.is_some() || self.start.directive.failed;
-        self.leftovers.has_lost_output |= round.kills_filter && !has_failed;
+        self.leftovers.has_lost_output |= round.loses_output(&self.capture);
 
         let assignment = &self.start.assignment;
         let any_rank = self.roster.members.keys().next().copied().unwrap_or_default();
-        for (rank, remark) in round.carry_out(&assignment.spec) {
+        for (rank, remark) in round.carry_out(&assignment.spec, &self.capture) {
             self.capture
                 .say(rank.unwrap_or(any_rank), &format!("on {}, {remark}", assignment.node));
         }
@@ -203,7 +259,7 @@ impl Run {
         {
             removals.retain(|removal| !removal.is_of_holders());
             self.capture.close(now);
-            self.remove_unless_kept(now);
+            self.remove_unless_kept(now, now);
         }
         let Leftovers { phase, removals, .. } = &mut self.leftovers;
         if *phase == Phase::Kept && !removals.is_empty() {
@@ -278,7 +334,7 @@ impl Run {
         self.capture.close(now);
     }
 
-    fn grace(&self) -> Duration {
+    pub(super) fn grace(&self) -> Duration {
         self.start.assignment.spec.ending.grace.into()
     }
 }

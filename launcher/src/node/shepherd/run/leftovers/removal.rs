@@ -1,8 +1,8 @@
 //! Removing a set of processes in steps, and naming each one that is signalled.
 //!
 //! A filter, such as `tee`, ends by itself once its writers have gone, and would lose what it holds
-//! if it were signalled with them. So the others are signalled first, the filters a little later,
-//! and whatever is left gets SIGKILL.
+//! if it were signalled with them. So only the others are asked to end. A filter gets no signal
+//! until its time is over, and then SIGKILL.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,7 +15,6 @@ use rustix::{
     process::{Pid, test_kill_process},
 };
 
-use super::LAST_CHANCE;
 use crate::node::{
     shepherd::{
         capture::Capture,
@@ -83,6 +82,7 @@ struct Leftover {
     /// The first of its ancestors below the shepherd, and the rank that that one names.
     head: Process,
     origin: Option<(Rank, u32)>,
+    /// It is a filter, or works for one.
     is_filter: bool,
     holds_output: bool,
     /// The signal that it got as a member of a rank's process group.
@@ -109,15 +109,22 @@ impl Survey {
         if found.is_empty() {
             return Self(Vec::new());
         }
-        let channels: Vec<_> =
-            found.iter().map(|(process, ..)| Channels::of(process.pid, &feed.inodes)).collect();
         let output = capture.sources().filter_map(inspect::writing_end).collect();
+        let channels_of = |(process, ..): &(_, _, _)| Channels::of(process, &feed.inodes, &output);
+        let channels: Vec<_> = found.iter().map(channels_of).collect();
+        let mut filters = BTreeSet::new();
+        // A parent comes before its children.
+        for ((process, ..), channels) in found.iter().zip(&channels) {
+            if channels.is_filter() || filters.contains(&process.parent) {
+                filters.insert(process.pid.as_raw_pid());
+            }
+        }
         let (holders, groups) = (inspect::holders(&channels, output), roster.signalled_groups());
         let leftover = |(index, (process, head, origin)): (usize, (Process, _, _))| Leftover {
             process,
             head,
             origin,
-            is_filter: channels[index].is_filter(),
+            is_filter: filters.contains(&process.pid.as_raw_pid()),
             holds_output: holders[index],
             signalled: groups.get(&process.group).copied(),
         };
@@ -131,18 +138,21 @@ pub(super) struct Removal {
     reason: Reason,
     signal: Signal,
     step: Step,
-    step_at: Instant,
     begun: Instant,
     kill_at: Instant,
+    /// How much longer than the others a filter may run.
+    filter_time: Duration,
     /// A process that is dying stays in the table for a while, and is named only once.
     killed: BTreeSet<i32>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 enum Step {
-    SignalOthers,
-    SignalFilters(BTreeSet<i32>),
+    /// Signal all but the filters, at this time.
+    Signal(Instant),
     Kill,
+    /// The others have been killed already.
+    KillFilters,
 }
 
 impl Removal {
@@ -153,17 +163,32 @@ impl Removal {
         now: Instant,
         kill_at: Instant,
     ) -> Self {
-        let (step, killed) = (Step::SignalOthers, BTreeSet::new());
-        Self { scope, reason, signal, step, step_at: now, begun: now, kill_at, killed }
+        let (step, filter_time, killed) = (Step::Signal(now), Duration::ZERO, BTreeSet::new());
+        Self { scope, reason, signal, step, begun: now, kill_at, filter_time, killed }
+    }
+
+    pub fn with_filter_time(self, filter_time: Duration) -> Self {
+        Self { filter_time, ..self }
     }
 
     pub fn due(&self) -> Instant {
-        self.step_at.min(self.kill_at)
+        if let Step::Signal(at) = self.step { at.min(self.kill_at) } else { self.kill_at }
     }
 
     pub fn postpone(&mut self, pause: Duration) {
-        self.step_at += pause;
         self.kill_at += pause;
+    }
+
+    pub fn has_only_filters(&self) -> bool {
+        self.step == Step::KillFilters
+    }
+
+    /// The rank whose next incarnation has to wait for this removal.
+    pub fn delays(&self) -> Option<Rank> {
+        match self.scope {
+            Scope::Rank { rank, .. } if self.reason == Reason::RankRestarts => Some(rank),
+            _ => None,
+        }
     }
 
     pub fn is_of_holders(&self) -> bool {
@@ -189,52 +214,39 @@ impl Removal {
     pub fn advance(&mut self, survey: &Survey, round: &mut Round, now: Instant) -> bool {
         let targets: Vec<_> = survey.0.iter().filter(|it| self.covers(it)).collect();
         let pid = |it: &&Leftover| it.process.pid.as_raw_pid();
-        if self.is_of_holders() && targets.is_empty() && matches!(self.step, Step::SignalOthers) {
-            // It may be a filter, for all that is known.
-            (round.has_hidden_holder, round.kills_filter) = (true, true);
+        let (filters, others): (Vec<&Leftover>, Vec<_>) =
+            targets.iter().copied().partition(|it| it.is_filter);
+        let is_first_look = matches!(self.step, Step::Signal(_));
+        round.found_no_holder |= self.is_of_holders() && targets.is_empty() && is_first_look;
+        if self.kill_at <= now && !filters.is_empty() && !self.filter_time.is_zero() {
+            self.kill(others.into_iter(), round);
+            self.kill_at = now + std::mem::take(&mut self.filter_time);
+            self.step = Step::KillFilters;
+            return true;
         }
         if self.kill_at <= now {
             // Each look may find processes that were forked during the one before.
             return self.kill(targets.into_iter(), round);
         }
         // An earlier removal may be giving these time to save their work.
-        let own: Vec<_> = targets.iter().copied().filter(|it| round.seen.insert(pid(it))).collect();
-        let may_wait = matches!(self.step, Step::SignalOthers) && now < self.begun + START_UP_WAIT;
-        if may_wait && own.iter().any(|it| it.is_starting()) {
-            self.step_at = now + START_UP_CHECK;
-        } else if self.step_at <= now {
-            (self.step, self.step_at) = self.take_step(own, round, now);
+        let own: Vec<_> = others.into_iter().filter(|it| round.seen.insert(pid(it))).collect();
+        if is_first_look {
+            self.step = self.signal_others(own, round, now);
         }
         !targets.is_empty() || self.scope == Scope::All
     }
 
-    /// Returns the next step and its time.
-    fn take_step(
-        &mut self,
-        own: Vec<&Leftover>,
-        round: &mut Round,
-        now: Instant,
-    ) -> (Step, Instant) {
-        let pid = |it: &&Leftover| it.process.pid.as_raw_pid();
-        let (filters, others): (Vec<_>, Vec<_>) = own.into_iter().partition(|it| it.is_filter);
-        match &self.step {
-            Step::SignalOthers if self.signal == Signal::KILL => {
-                match self.kill(others.into_iter(), round) {
-                    true => (Step::SignalOthers, now),
-                    false => (Step::Kill, self.kill_at),
-                }
-            }
-            Step::SignalOthers => {
-                others.into_iter().for_each(|it| self.ask_to_end(it, round));
-                (Step::SignalFilters(filters.iter().map(pid).collect()), now + LAST_CHANCE)
-            }
-            Step::SignalFilters(spared) => {
-                let spared = filters.into_iter().filter(|it| spared.contains(&pid(it)));
-                spared.for_each(|it| self.ask_to_end(it, round));
-                (Step::Kill, self.kill_at)
-            }
-            Step::Kill => (Step::Kill, self.kill_at),
+    /// Returns the next step.
+    fn signal_others(&mut self, others: Vec<&Leftover>, round: &mut Round, now: Instant) -> Step {
+        if now < self.begun + START_UP_WAIT && others.iter().any(|it| it.is_starting()) {
+            return Step::Signal(now + START_UP_CHECK);
         }
+        if self.signal != Signal::KILL {
+            others.into_iter().for_each(|it| self.ask_to_end(it, round));
+        } else if self.kill(others.into_iter(), round) {
+            return Step::Signal(now);
+        }
+        Step::Kill
     }
 
     fn ask_to_end(&self, leftover: &Leftover, round: &mut Round) {
@@ -251,7 +263,7 @@ impl Removal {
         let known = self.killed.len();
         for leftover in targets.filter(|it| it.signalled != Some(Signal::KILL)) {
             if self.killed.insert(leftover.process.pid.as_raw_pid()) {
-                round.kills_filter |= self.is_of_holders() && leftover.is_filter;
+                round.kills_filter |= leftover.is_filter;
                 round.add(self, Signal::KILL, leftover);
             }
         }
@@ -263,8 +275,8 @@ impl Removal {
 #[derive(Default)]
 pub(super) struct Round {
     /// A filter that the ranks wrote through has not finished in time.
-    pub kills_filter: bool,
-    has_hidden_holder: bool,
+    kills_filter: bool,
+    found_no_holder: bool,
     seen: BTreeSet<i32>,
     signals: BTreeMap<(Reason, i32), Recipients>,
 }
@@ -276,6 +288,16 @@ struct Recipients {
 }
 
 impl Round {
+    /// Whether output may be lost. A holder that cannot be found may be a filter.
+    pub fn loses_output(&self, capture: &Capture) -> bool {
+        self.kills_filter || self.has_hidden_holder(capture)
+    }
+
+    /// Behind a slow reader, a stream stays open after its last writer has gone.
+    fn has_hidden_holder(&self, capture: &Capture) -> bool {
+        self.found_no_holder && capture.sources().any(inspect::has_writer)
+    }
+
     fn add(&mut self, removal: &Removal, signal: Signal, leftover: &Leftover) {
         let none = || Recipients { signal, ranks: RankSet::default(), processes: Vec::new() };
         let recipients = self.signals.entry((removal.reason, signal.number())).or_insert_with(none);
@@ -286,9 +308,9 @@ impl Round {
     }
 
     /// Sends the signals. Returns what to tell the user, each remark with the rank that it is about.
-    pub fn carry_out(self, spec: &JobSpec) -> Vec<(Option<Rank>, String)> {
+    pub fn carry_out(self, spec: &JobSpec, capture: &Capture) -> Vec<(Option<Rank>, String)> {
         let mut remarks = Vec::new();
-        if self.has_hidden_holder {
+        if self.has_hidden_holder(capture) {
             let why = Reason::GraceOver.explain(&RankSet::default(), spec);
             remarks
                 .push((None, format!("cannot find {why}; anything more that it writes is lost")));
