@@ -66,14 +66,23 @@ pub fn launch(mut invocation: Invocation) -> Result<ExitCode> {
     if options.dry_run {
         map::dry_run(&invocation).map(|()| ExitCode::SUCCESS)
     } else if let Some(dir) = &options.replicated {
-        block_on(replicated::run(dir, &invocation))
+        block_on_boxed(|| replicated::run(dir, &invocation))
     } else if options.context.cluster_dir().is_some() && invocation.nodes.is_empty() {
-        block_on(async {
+        block_on_boxed(async || {
             on_cluster(&options.context, &invocation, Signals::catch()?, &drop).await
         })
     } else {
         standalone::run(&invocation)
     }
+}
+
+/// Keeps a large future out of the caller's stack frame, every page of which costs a standalone
+/// launch a page fault.
+#[inline(never)]
+fn block_on_boxed<F: Future<Output = Result<ExitCode>>>(
+    make: impl FnOnce() -> F,
+) -> Result<ExitCode> {
+    block_on(Box::pin(make()))
 }
 
 /// Keeps one of the submitter's variables from the ranks.

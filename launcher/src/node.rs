@@ -22,6 +22,7 @@ mod core;
 mod litter;
 mod nursery;
 mod room;
+mod shared_buffer;
 mod shepherd;
 mod socket;
 mod tree;

@@ -24,7 +24,6 @@ use tokio::net::TcpListener;
 
 use super::{away::Away, node_checks};
 use crate::{
-    command::block_on,
     error::{Error, Result, say},
     follow::{Host, Signals},
     mpirun::Invocation,
@@ -47,7 +46,7 @@ pub fn run(invocation: &Invocation) -> Result<ExitCode> {
             resources::this_machine(declared.host.name.clone(), invocation.needs_hardware);
         nodes.push((declared.describe(machine), nursery));
     }
-    block_on(async {
+    super::block_on_boxed(async || {
         let (mut signals, token) = (Signals::catch()?, Token::generate());
         let (host, endpoint) = Standalone::start(&invocation.spec, &token).await?;
         let mut away = tokio::select! {

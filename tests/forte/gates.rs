@@ -152,7 +152,7 @@ fn elections_do_not_put_off_a_gates_deadline() {
     let site = Site::cluster(1, 2);
     let script = format!("[ $FORTE_RANK = 0 ] && exec forte gate wait all --timeout 3; {UNTIL_GO}");
     let path = format!("/v1/jobs/{}", site.detach("-n 2", &script));
-    let gate = || site.http().get(&format!("{path}/gates")).ok()["gates"][2].take();
+    let gate = || site.http().get(&format!("{path}/gates")).ok()["gates"][2].clone();
     let waiting = wait_for("the arrival", || Some(gate()).filter(|gate| gate["name"] == "all"));
     let failed = wait_for("the deadline", || {
         site.kill_leader();

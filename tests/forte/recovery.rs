@@ -96,12 +96,14 @@ fn a_job_without_a_size_says_so_when_it_restarts_on_fewer_nodes() {
 fn a_shepherd_that_is_stuck_on_a_file_does_not_let_its_rank_outlast_the_lease() {
     let site = cluster(1);
     // Nobody reads this, so a write to it hangs as one to a dead file server would.
-    let file = site.path("out/1/rank.0/stdout");
-    std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+    let file = site.path("unread");
     rustix::fs::mkfifoat(rustix::fs::CWD, &file, 0o600.into()).unwrap();
     let _unread = std::fs::File::options().read(true).write(true).open(file).unwrap();
 
-    site.detach("-n 1 --max-restarts 1 --lease 3 --output-filename out", "echo $$ >>pid; exec yes");
+    // The first attempt makes it the output file of the second.
+    let script = "[ $FORTE_ATTEMPT = 0 ] && { ln -f unread out/1/rank.0/stdout; exit 1; }; \
+                  echo $$ >>pid; exec yes";
+    site.detach("-n 1 --max-restarts 2 --lease 3 --output-filename out", script);
     let rank = wait_for("the rank", || site.read("pid").lines().next()?.parse().ok());
     wait_until("the lease to end the rank", || !is_alive(rank));
 }

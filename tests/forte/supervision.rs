@@ -186,6 +186,8 @@ fn a_rank_in_a_window_keeps_its_exit_status() {
     let site = Site::standalone();
     for (script, status) in [("test -t 1", 0), ("exit 3", 3), ("kill -TERM $$", 143)] {
         let mut run = site.command("xvfb-run");
+        // With no file of its own for that, it races with the X server to remove a directory.
+        run.arg("--auth-file").arg(site.path("authority"));
         run.args("--auto-servernum forte run -n 1 --xterm 0 sh -c".split(' ')).arg(script);
         run.finish().exits(status);
     }

@@ -30,6 +30,7 @@ use rustix::{
 pub(super) use self::system::ChildSignals;
 use super::{
     litter::{Litter, temporary_name},
+    shared_buffer::SharedBuffer,
     shepherd::{self, refuse},
     socket, tree,
 };
@@ -44,7 +45,7 @@ pub struct Nursery {
     pid: Pid,
     requests: UnixStream,
     /// A shepherd that was forked at once, so that its start overlaps the agent's.
-    first: Option<UnixStream>,
+    first: Option<(UnixStream, Option<SharedBuffer>)>,
     temporary_file: PathBuf,
 }
 
@@ -60,9 +61,10 @@ impl Nursery {
     fn fork_with(temporary_file: PathBuf) -> io::Result<Self> {
         let (requests, their_requests) = UnixStream::pair()?;
         let (first, their_first) = UnixStream::pair()?;
+        let (their_buffer, buffer) = SharedBuffer::pair().unzip();
         let pid = system::fork(|| {
             match system::detach(c"forte-nursery", [their_requests.as_fd(), their_first.as_fd()]) {
-                Ok(()) => serve(their_requests, their_first.into())?,
+                Ok(()) => serve(their_requests, their_first.into(), their_buffer)?,
                 Err(error) => {
                     // Now, or a request could be taken and never answered.
                     drop(their_requests);
@@ -72,7 +74,7 @@ impl Nursery {
             let _ = std::fs::remove_file(&temporary_file);
             Ok(())
         })?;
-        Ok(Self { pid, requests, first: Some(first), temporary_file })
+        Ok(Self { pid, requests, first: Some((first, buffer)), temporary_file })
     }
 
     /// A name for one file of the agent's, which is deleted at the end however the agent ends.
@@ -81,7 +83,7 @@ impl Nursery {
     }
 
     /// A connection to a new, idle shepherd. If none can be forked, its run is reported as not started.
-    pub(super) fn shepherd(&mut self) -> io::Result<UnixStream> {
+    pub(super) fn shepherd(&mut self) -> io::Result<(UnixStream, Option<SharedBuffer>)> {
         if let Some(first) = self.first.take() {
             return Ok(first);
         }
@@ -98,7 +100,7 @@ impl Nursery {
                 *self = Self::fork_with(self.temporary_file.clone())?;
                 self.shepherd()
             }
-            sent => Ok(sent.map(|_| ours)?),
+            sent => Ok(sent.map(|_| (ours, None))?),
         }
     }
 
@@ -119,12 +121,12 @@ struct Ward {
     _connection: OwnedFd,
 }
 
-fn serve(requests: UnixStream, first: OwnedFd) -> io::Result<()> {
+fn serve(requests: UnixStream, first: OwnedFd, buffer: Option<SharedBuffer>) -> io::Result<()> {
     let signals = ChildSignals::new()?;
     let original = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: original.maximum, ..original });
     let mut wards = HashMap::new();
-    wards.extend(bear(first, None));
+    wards.extend(bear(first, buffer, None));
     let mut agent_alive = true;
     while agent_alive || !wards.is_empty() {
         let mut ready =
@@ -144,7 +146,7 @@ fn serve(requests: UnixStream, first: OwnedFd) -> io::Result<()> {
         if requested {
             match receive(&requests) {
                 Some(connection) => {
-                    wards.extend(connection.and_then(|it| bear(it, Some(REFUSAL_PATIENCE))))
+                    wards.extend(connection.and_then(|it| bear(it, None, Some(REFUSAL_PATIENCE))))
                 }
                 None => agent_alive = false,
             }
@@ -167,12 +169,16 @@ fn receive(requests: &UnixStream) -> Option<Option<OwnedFd>> {
     (received.bytes > 0).then_some(connection)
 }
 
-fn bear(connection: OwnedFd, patience: Option<Duration>) -> Option<(Pid, Ward)> {
+fn bear(
+    connection: OwnedFd,
+    buffer: Option<SharedBuffer>,
+    patience: Option<Duration>,
+) -> Option<(Pid, Ward)> {
     let forked = Litter::new().and_then(|litter| {
         let pid = system::fork(|| {
             let connection = connection.try_clone()?;
             system::become_shepherd(connection.as_fd())?;
-            shepherd::serve(connection.into(), litter.clone())
+            shepherd::serve(connection.into(), buffer, litter.clone())
         })?;
         Ok((pid, litter))
     });

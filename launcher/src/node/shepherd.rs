@@ -48,6 +48,7 @@ use self::{connection::Connection, run::Run};
 use super::{
     litter::Litter,
     nursery::ChildSignals,
+    shared_buffer::SharedBuffer,
     socket, tree,
     wire::{self, FromShepherd, Home, Order, Start, ToShepherd},
 };
@@ -78,9 +79,13 @@ enum Source {
 }
 
 /// Runs a shepherd to its end. After an error, its nursery cleans up.
-pub(super) fn serve(agent: UnixStream, litter: Litter) -> io::Result<()> {
+pub(super) fn serve(
+    agent: UnixStream,
+    buffer: Option<SharedBuffer>,
+    litter: Litter,
+) -> io::Result<()> {
     let mut shepherd = Shepherd {
-        agent: Some(Connection::new(agent)),
+        agent: Some(Connection::new(agent).with_buffer(buffer)),
         former_agent: None,
         listener: None,
         signals: ChildSignals::new()?.into(),

@@ -8,7 +8,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Input, room::Room};
+use super::{Input, room::Room, shared_buffer::SharedBuffer};
 use crate::{pmi, protocol::Assignment};
 
 /// Shepherds outlive their agent, so one of a later release may have to adopt them.
@@ -119,6 +119,11 @@ pub(super) enum FromShepherd {
         #[serde(skip)]
         records: Bytes,
     },
+    /// The same, but the records are in the buffer that shepherd and agent share.
+    SharedRecords {
+        offset: u64,
+        length: usize,
+    },
     /// Output waits for so many more free bytes, going by this [`Room::keep_free`].
     NeedsRoom {
         bytes: u64,
@@ -141,12 +146,14 @@ impl FromShepherd {
         if let Self::Records { records, .. } = self { Some(records) } else { None }
     }
 
-    /// The message, with what followed it in its frame.
-    pub fn with_records(self, records: Bytes) -> Self {
-        if let Self::Records { offset, .. } = self {
-            Self::Records { offset, records }
-        } else {
-            self
+    /// The message with its records, from the `rest` of its frame or from the shared `buffer`.
+    pub fn with_records(self, rest: Bytes, buffer: Option<&mut SharedBuffer>) -> Self {
+        match (self, buffer) {
+            (Self::Records { offset, .. }, _) => Self::Records { offset, records: rest },
+            (Self::SharedRecords { offset, length }, Some(buffer)) => {
+                Self::Records { offset, records: buffer.take(length) }
+            }
+            (other, _) => other,
         }
     }
 }

@@ -14,7 +14,9 @@ use tokio::sync::mpsc;
 use super::{ledger::Ledger, outbox::Outbox, worker::Event};
 use crate::{
     node::{
-        Nursery, socket,
+        Nursery,
+        shared_buffer::SharedBuffer,
+        socket,
         wire::{Fed, FromShepherd, ToShepherd},
     },
     protocol::Link,
@@ -63,7 +65,7 @@ impl Flock {
 
     /// Connects to the shepherd that an earlier agent gave `run`.
     pub fn adopt(&mut self, slot: usize, run: RunId, path: &Path) -> io::Result<()> {
-        let id = self.connect(socket::at(path, UnixStream::connect)?, slot)?;
+        let id = self.connect(socket::at(path, UnixStream::connect)?, None, slot)?;
         self.occupy(id, run);
         Ok(())
     }
@@ -77,8 +79,12 @@ impl Flock {
                 let is_free = |slot: &usize| {
                     !used.contains(slot) && ledger.slots.get(*slot).is_none_or(Option::is_none)
                 };
-                let socket = self.nursery.shepherd()?;
-                let id = self.connect(socket, (0..usize::MAX).find(is_free).unwrap_or_default())?;
+                let (socket, buffer) = self.nursery.shepherd()?;
+                let id = self.connect(
+                    socket,
+                    buffer,
+                    (0..usize::MAX).find(is_free).unwrap_or_default(),
+                )?;
                 self.idle.push(id);
                 id
             }
@@ -90,12 +96,17 @@ impl Flock {
         Ok(slot)
     }
 
-    fn connect(&mut self, socket: UnixStream, slot: usize) -> io::Result<ShepherdId> {
+    fn connect(
+        &mut self,
+        socket: UnixStream,
+        buffer: Option<SharedBuffer>,
+        slot: usize,
+    ) -> io::Result<ShepherdId> {
         socket.set_nonblocking(true)?;
         let (reader, writer) = tokio::net::UnixStream::from_std(socket)?.into_split();
         self.connections += 1;
         let id = ShepherdId(self.connections);
-        let link = link_to_shepherd(Channel::from_halves(reader, writer));
+        let link = link_to_shepherd(Channel::from_halves(reader, writer), buffer);
         let (outbox, pump) =
             Outbox::pump(link, self.inbox.clone(), move |message| Event::Shepherd(id, message));
         tokio::spawn(pump);
@@ -175,13 +186,16 @@ impl Flock {
 }
 
 /// Like `Link::from`, but for messages that records may follow.
-fn link_to_shepherd(channel: Channel) -> Link<ToShepherd, FromShepherd> {
+fn link_to_shepherd(
+    channel: Channel,
+    mut buffer: Option<SharedBuffer>,
+) -> Link<ToShepherd, FromShepherd> {
     let (near, Link { tx, mut rx }) = Link::pair();
     let (mut sender, mut receiver) = channel.split::<ToShepherd, FromShepherd>();
     tokio::spawn(async move {
         let deliver = async {
-            while let Ok(Some((message, records))) = receiver.recv_with_rest().await
-                && tx.send(message.with_records(records)).await.is_ok()
+            while let Ok(Some((message, rest))) = receiver.recv_with_rest().await
+                && tx.send(message.with_records(rest, buffer.as_mut())).await.is_ok()
             {}
         };
         tokio::select! {

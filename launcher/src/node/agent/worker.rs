@@ -242,7 +242,7 @@ impl Worker {
                 self.flock.dismiss(id);
                 self.unattended(run, true);
             }
-            Some(FromShepherd::Hello { .. }) | None => {
+            Some(FromShepherd::Hello { .. } | FromShepherd::SharedRecords { .. }) | None => {
                 self.flock.dismiss(id);
                 self.unattended(run, false);
             }

@@ -15,17 +15,19 @@ use rustix::{
     buffer::spare_capacity,
     event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
-    net::{
-        RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg,
-        sockopt::set_socket_send_buffer_size,
-    },
+    net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg},
 };
 
-use crate::node::wire::{FromShepherd, ToShepherd};
+use crate::node::{
+    shared_buffer::SharedBuffer,
+    wire::{FromShepherd, ToShepherd},
+};
 
 const LENGTH_BYTES: usize = size_of::<u32>();
 const READ_BYTES: usize = 64 << 10;
-const SEND_BUFFER_BYTES: usize = 512 << 10;
+
+/// Less output than this is not worth the page faults of a shared buffer.
+const SHARED_FROM_BYTES: usize = 16 << 10;
 
 /// The most pieces that go into one write.
 const PIECES: usize = 64;
@@ -35,12 +37,16 @@ pub(super) struct Connection {
     socket: UnixStream,
     incoming: Vec<u8>,
     outgoing: VecDeque<Bytes>,
-    is_enlarged: bool,
+    buffer: Option<SharedBuffer>,
 }
 
 impl Connection {
     pub fn new(socket: UnixStream) -> Self {
-        Self { socket, incoming: Vec::new(), outgoing: VecDeque::new(), is_enlarged: false }
+        Self { socket, incoming: Vec::new(), outgoing: VecDeque::new(), buffer: None }
+    }
+
+    pub fn with_buffer(self, buffer: Option<SharedBuffer>) -> Self {
+        Self { buffer, ..self }
     }
 
     /// Whether the agent has yet to take what it was sent. News that can be merged then waits.
@@ -55,25 +61,21 @@ impl Connection {
     }
 
     pub fn queue(&mut self, message: &FromShepherd) -> io::Result<()> {
+        if let FromShepherd::Records { offset, records } = message
+            && records.len() >= SHARED_FROM_BYTES
+            && self.buffer.as_mut().is_some_and(|buffer| buffer.put(records))
+        {
+            let (offset, length) = (*offset, records.len());
+            return self.queue(&FromShepherd::SharedRecords { offset, length });
+        }
         let mut frame = vec![0; LENGTH_BYTES];
         rmp_serde::encode::write_named(&mut frame, message).map_err(io::Error::other)?;
         let records = message.records();
         let length = frame.len() - LENGTH_BYTES + records.map_or(0, Bytes::len);
         frame[..LENGTH_BYTES].copy_from_slice(&(length as u32).to_be_bytes());
         self.outgoing.push_back(frame.into());
-        if let Some(records) = records {
-            self.outgoing.push_back(records.clone());
-            self.enlarge();
-        }
+        self.outgoing.extend(records.cloned());
         Ok(())
-    }
-
-    /// Lets the socket hold several pages of output, so that both sides wake up less often.
-    fn enlarge(&mut self) {
-        if !std::mem::replace(&mut self.is_enlarged, true) {
-            // With a smaller buffer, output is only slower.
-            let _ = set_socket_send_buffer_size(&self.socket, SEND_BUFFER_BYTES);
-        }
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
