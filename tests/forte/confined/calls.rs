@@ -12,7 +12,8 @@ const MANUAL: &str = include_str!("../../../docs/system.md");
 
 /// The names in the first column of the manual's tables, each with the text of the second.
 fn listed() -> impl Iterator<Item = (&'static str, &'static str)> {
-    let rows = MANUAL.lines().filter_map(|line| line.strip_prefix("| ")?.split_once(" | "));
+    let before_limits = MANUAL.lines().take_while(|line| *line != "## Limits");
+    let rows = before_limits.filter_map(|line| line.strip_prefix("| ")?.split_once(" | "));
     rows.flat_map(|(names, rest)| {
         let second = rest.split(" |").next().unwrap();
         names.split('`').skip(1).step_by(2).map(move |name| (name, second))
