@@ -94,9 +94,9 @@ fn a_host_that_cannot_be_used_says_why() {
     spoil("host1", "rm .ssh/authorized_keys").says("Permission denied (publickey,password");
     spoil("host2", "for it in /root /tmp; do mount -o remount,bind,noexec $it; done")
         .says("nowhere to keep Forte");
-    spoil("host3", "mount --bind /dev/null /lib/*/libgcc_s.so.1")
+    spoil("host3", "mount --bind /dev/null /lib/*/libm.so.6")
         .says("cannot run this build")
-        .says("libgcc_s.so.1");
+        .says("libm.so.6");
     spoil("host4", "mkdir .cache; mount -t tmpfs -o size=1m tmpfs .cache").says("No space left");
     assert_eq!(hosts.sh("host4", "find .cache -type f").finish().stdout, "");
 }
