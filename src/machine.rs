@@ -68,7 +68,11 @@ pub fn run_within_limits(program: fn() -> ExitCode) -> ExitCode {
         return error.report(false);
     }
     explain_missing_threads();
-    if getrlimit(Resource::Stack).current.is_none_or(|bytes| bytes >= STACK_BYTES) {
+    let has_stack = getrlimit(Resource::Stack).current.is_none_or(|bytes| bytes >= STACK_BYTES);
+    // The first thread's stack grows on demand, and `ulimit -v` can refuse that with SIGSEGV.
+    let is_tight =
+        getrlimit(Resource::As).current.is_some_and(|bytes| bytes < CLUSTER_MEMORY_BYTES);
+    if has_stack && !is_tight {
         return program();
     }
     match thread::Builder::new().stack_size(STACK_BYTES as usize).spawn(program) {
